@@ -1,0 +1,12 @@
+"""The one exception and the one warning that users meet."""
+
+
+class ModelError(ValueError):
+    """A model, file or option is unusable. The message is one line that names the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))
+
+
+class ModelWarning(UserWarning):
+    """Part of a model was left as it is, or something was assumed about it."""

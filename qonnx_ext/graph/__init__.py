@@ -1,0 +1,1 @@
+"""The graph core: files, structure checks, the ModelWrapper exchange and the editor."""

@@ -1,0 +1,174 @@
+"""The one place where a graph is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike
+
+from qonnx_ext.graph.labels import ORIGIN_KEY, describe, origin_of
+from qonnx_ext.graph.names import NamePool
+from qonnx_ext.graph.values import (
+    Shape,
+    annotations_of,
+    inner_nodes,
+    set_datatype,
+    shape_of,
+    values_read,
+)
+
+
+class Editor:
+    """Adds nodes and constants, and redirects uses. Nothing deletes a node: `sweep` drops what no output needs.
+
+    New nodes go before `cursor`, the node being rewritten, so the graph stays sorted. They inherit its origin.
+    """
+
+    def __init__(self, model: ir.Model, tensor_names: set[str]) -> None:
+        self.model = model
+        self.graph = model.graph
+        self.cursor: ir.Node | None = None
+        self.notes: list[str] = []
+        self._names = NamePool(tensor_names | {node.name or "" for node in self.graph})
+        self._newly_named: set[ir.Value] = set()
+
+    @property
+    def opset(self) -> int:
+        return self.graph.opset_imports[""]
+
+    def nodes(self, *op_types: str) -> Iterator[ir.Node]:
+        """Put the cursor on each present node in turn (of these types, if given). New nodes are not visited."""
+        for node in [node for node in self.graph if not op_types or node.op_type in op_types]:
+            self.cursor = node
+            yield node
+        self.cursor = None
+
+    def note(self, node: ir.Node, remark: str) -> None:
+        """Record for the user why a node was left as it is."""
+        self.notes.append(f"{describe(node)} {remark}")
+
+    def constant(self, data: ArrayLike, dtype: DTypeLike | None = np.float32, datatype: str | None = None) -> ir.Value:
+        """A new initializer. `datatype` is its QONNX annotation."""
+        value = self.initializer(ir.Tensor(np.asarray(data, dtype)))
+        if datatype:
+            set_datatype(value, datatype)
+        return value
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = self._value("param", ir.Shape(tensor.shape.dims), tensor.dtype)
+        value.const_value = tensor
+        self.graph.initializers.add(value)
+        return value
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        shape: Shape | ir.Shape | None = None,
+        dtype: ir.DataType | None = None,
+        domain: str = "",
+        **attributes: Any,
+    ) -> ir.Value:
+        """A new node's only output. Its shape and type are those of the first input unless given."""
+        first = inputs[0]
+        assert first is not None
+        output = self._value(f"{op_type}_out", first.shape if shape is None else shape, dtype or first.dtype)
+        self._insert(ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes), outputs=[output]))
+        return output
+
+    def copy(
+        self,
+        node: ir.Node,
+        inputs: Sequence[ir.Value | None],
+        shapes: Sequence[Shape] | None = None,
+        dtype: ir.DataType | None = None,
+        **attributes: Any,
+    ) -> list[ir.Value]:
+        """The outputs of a node like this one on other inputs, with the given attributes overridden."""
+        outputs = [
+            self._value(f"{node.op_type}_out", shapes[i] if shapes else old.shape, dtype or old.dtype)
+            for i, old in enumerate(node.outputs)
+        ]
+        kept = [found for name, found in node.attributes.items() if name not in attributes]
+        changed = ir.convenience.convert_attributes(attributes)
+        self._insert(ir.Node(node.domain, node.op_type, inputs, [*kept, *changed], outputs=outputs))
+        return outputs
+
+    def reshape(self, value: ir.Value, shape: Shape) -> ir.Value:
+        if shape_of(value) == shape:
+            return value
+        return self.add("Reshape", [value, self.constant(shape, np.int64)], shape)
+
+    def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
+        return self.add("Transpose", [value], tuple(shape_of(value)[axis] for axis in perm), perm=list(perm))
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Make the readers of a node's output read an equal value. Output names and annotations carry over."""
+        if old is new:
+            return
+        for reader, position in old.uses():
+            reader.replace_input_with(position, new)
+        if old.is_graph_output():
+            if not self.can_be_output(new):
+                new = self.add("Identity", [new])
+            self.graph.outputs[self.graph.outputs.index(old)] = new
+            new.doc_string = old.doc_string
+            self._take_name(old, new)
+        elif new in self._newly_named:
+            self._take_name(old, new)
+        for key, entry in annotations_of(old).items():
+            annotations_of(new).setdefault(key, entry)
+
+    @staticmethod
+    def can_be_output(value: ir.Value) -> bool:
+        """qonnx needs each graph output to come from a node of its own: it drops a bare initializer."""
+        return value.producer() is not None and not value.is_graph_output()
+
+    def sweep(self) -> None:
+        """Drop the nodes and initializers that no graph output depends on."""
+        live: set[ir.Node] = set()
+        pending = list(self.graph.outputs)
+        while pending:
+            node = pending.pop().producer()
+            if node is not None and node not in live:
+                live.add(node)
+                pending += values_read(node)
+        dead = [node for node in self.graph if node not in live]
+        for node in dead:
+            for reader in (node, *inner_nodes(node)):
+                for position in range(len(reader.inputs)):
+                    reader.replace_input_with(position, None)
+        self.graph.remove(dead)
+        for name, value in list(self.graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del self.graph.initializers[name]
+        self._newly_named = {value for value in self._newly_named if value.uses()}
+
+    def _value(self, stem: str, shape: Shape | ir.Shape | None, dtype: ir.DataType | None) -> ir.Value:
+        value = ir.Value(
+            name=self._names.fresh(stem),
+            shape=ir.Shape(shape) if isinstance(shape, tuple) else shape,
+            type=None if dtype is None else ir.TensorType(dtype),
+        )
+        self._newly_named.add(value)
+        return value
+
+    def _insert(self, node: ir.Node) -> None:
+        node.name = self._names.fresh(node.op_type)
+        self.graph.opset_imports.setdefault(node.domain, 1)
+        if self.cursor is None:
+            self.graph.append(node)
+        else:
+            node.metadata_props[ORIGIN_KEY] = origin_of(self.cursor)
+            self.graph.insert_before(self.cursor, node)
+
+    def _take_name(self, old: ir.Value, new: ir.Value) -> None:
+        producer = old.producer()
+        if producer is not None and not producer.name:
+            producer.metadata_props[ORIGIN_KEY] = origin_of(producer)
+        name, old.name = old.name, self._names.fresh("replaced")
+        new.name = name
+        self._newly_named.discard(new)

@@ -1,0 +1,81 @@
+"""Reading and writing model files."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError, EncodeError
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.wrapper import LinearModelWrapper
+
+PathLike = str | os.PathLike[str]
+
+_MISTAKEN_FOR_MODELS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive such as a PyTorch checkpoint; export the network to ONNX",
+    b"\x80\x02": "a pickle such as a PyTorch checkpoint; export the network to ONNX",
+}
+
+
+def load_model(source: ModelWrapper | PathLike) -> ModelWrapper:
+    """The model in a file, with its external data. A ModelWrapper is passed through."""
+    if isinstance(source, ModelWrapper):
+        return source
+    path = Path(source)
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"{str(path)!r} is {_what_file_is(path)}") from error
+    if not proto.HasField("graph"):
+        raise ModelError(f"{str(path)!r} is {_what_file_is(path)}")
+    try:
+        onnx.load_external_data_for_model(proto, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"cannot load the external data of {str(path)!r}: {error}") from error
+    return LinearModelWrapper.around(proto)
+
+
+def output_path(source: PathLike, target: PathLike | None, tag: str) -> Path:
+    """Where the result for `source` goes: `target`, or NAME_tag.onnx beside it. Never the source itself."""
+    source = Path(source)
+    stem = source.stem if source.suffix.lower() == ".onnx" else source.name
+    target = source.parent / f"{stem}_{tag}.onnx" if target is None else Path(target)
+    if target.exists() and source.exists() and target.samefile(source):
+        raise ModelError(f"the output {str(target)!r} is the input file; choose another name")
+    return target
+
+
+def save_model(model: ModelWrapper, path: PathLike) -> None:
+    try:
+        data = model.model.SerializeToString()
+    except (ValueError, EncodeError) as error:
+        raise ModelError(f"cannot write {os.fspath(path)!r}: the model exceeds ONNX's 2 GB limit") from error
+    write_atomically(path, data)
+
+
+def write_atomically(path: PathLike, data: bytes) -> None:
+    """An existing file is either replaced whole or left as it was."""
+    target = Path(path).resolve()
+    try:
+        if target.exists() and not target.is_file():
+            raise ModelError(f"cannot write {os.fspath(path)!r}: it is not a regular file")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".qonnx_ext") as folder:
+            draft = Path(folder, target.name)
+            draft.write_bytes(data)
+            draft.replace(target)
+    except OSError as error:
+        raise ModelError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
+
+
+def _what_file_is(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(32)
+    known = [what for magic, what in _MISTAKEN_FOR_MODELS.items() if start.startswith(magic)]
+    return "empty" if not start else known[0] if known else "truncated, or not an ONNX model"

@@ -1,0 +1,64 @@
+"""Structure checks. They run on the proto, because onnx_ir and qonnx's executor pass over these faults."""
+
+from __future__ import annotations
+
+import math
+
+import onnx
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph import limits
+from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.structure import defined_names, live_nodes, reads, subgraphs, topological_order
+
+
+def validate(model: onnx.ModelProto) -> list[int]:
+    """Raise ModelError unless the live part of the graph is sound; return its node indices in execution order."""
+    if not model.graph.output:
+        raise ModelError("the model has no graph outputs")
+    _check_definitions(model.graph, depth=0)
+    return _check_connections(model.graph, outer=set())
+
+
+def _check_definitions(graph: onnx.GraphProto, depth: int) -> None:
+    if graph.sparse_initializer:
+        raise ModelError(f"sparse initializer {graph.sparse_initializer[0].values.name!r} is not supported")
+    sources: dict[str, str | onnx.NodeProto] = {}
+
+    def define(name: str, source: str | onnx.NodeProto) -> None:
+        if name in sources:
+            first, second = (s if isinstance(s, str) else describe(s) for s in (sources[name], source))
+            raise ModelError(f"tensor {name!r} has two producers: {first} and {second}")
+        sources[name] = source
+
+    for tensor in graph.initializer:
+        define(tensor.name, "an initializer")
+        if math.prod(tensor.dims) > limits.MAX_TENSOR_ELEMENTS:
+            raise ModelError(f"initializer {tensor.name!r} has more than {limits.MAX_TENSOR_ELEMENTS} elements")
+    for name in [value.name for value in graph.input if value.name not in sources]:
+        define(name, "a graph input")
+    if "" in sources:
+        raise ModelError(f"{sources['']} has no name")
+    for node in graph.node:
+        for name in filter(None, node.output):
+            define(name, node)
+        for body in subgraphs(node):
+            if depth == limits.MAX_SUBGRAPH_DEPTH:
+                raise ModelError(f"{describe(node)} nests subgraphs more than {limits.MAX_SUBGRAPH_DEPTH} deep")
+            _check_definitions(body, depth + 1)
+
+
+def _check_connections(graph: onnx.GraphProto, outer: set[str]) -> list[int]:
+    local = defined_names(graph)
+    for value in graph.output:
+        if value.name not in local:
+            raise ModelError(f"nothing in graph {graph.name!r} produces its output {value.name!r}")
+    live = live_nodes(graph)
+    nodes = [graph.node[index] for index in live]
+    for node in nodes:
+        for body in subgraphs(node):
+            _check_connections(body, {name for name in reads(node) if name in local or name in outer})
+        for name in reads(node):
+            if name not in local and name not in outer:
+                raise ModelError(f"{describe(node)} reads {name!r}, which nothing produces")
+    return [live[index] for index in topological_order(nodes)]

@@ -1,0 +1,106 @@
+"""Reading values and nodes of the IR: shapes, constants, attributes and QONNX annotations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.labels import describe
+
+QONNX_DOMAIN = "qonnx.custom_op.general"
+DATATYPE_KEY = "finn_datatype"
+
+Shape = tuple[int, ...]
+
+
+def static_shape(value: ir.Value) -> Shape | None:
+    """The shape, if all of it is known."""
+    if value.shape is None:
+        return None
+    dims: Any = value.shape.dims
+    return dims if all(type(size) is int for size in dims) else None
+
+
+def shape_of(value: ir.Value) -> Shape:
+    """The shape of a value that is known to have a static one."""
+    shape = static_shape(value)
+    if shape is None:
+        raise ModelError(f"the shape of tensor {value.name!r} is not static")
+    return shape
+
+
+def is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    """The data of an initializer, or of a result that shape inference has computed. Never write into it."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def optional_input(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def input_of(node: ir.Node, position: int = 0) -> ir.Value:
+    value = optional_input(node, position)
+    if value is None:
+        raise ModelError(f"{describe(node)} lacks input {position}")
+    return value
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether this is one of the named standard or QONNX operators, and not a namesake from another domain."""
+    return node is not None and node.op_type in op_types and node.domain in ("", QONNX_DOMAIN)
+
+
+def produced_by(value: ir.Value, *op_types: str) -> ir.Node | None:
+    node = value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def has_one_reader(value: ir.Value) -> bool:
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
+    """The nodes in the bodies of an If, Loop or Scan, at any depth."""
+    for found in node.attributes.values():
+        if found.type is ir.AttributeType.GRAPH:
+            yield from ir.traversal.RecursiveGraphIterator(found.value)
+        elif found.type is ir.AttributeType.GRAPHS:
+            for body in found.value:
+                yield from ir.traversal.RecursiveGraphIterator(body)
+
+
+def values_read(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the values of its graph that its bodies capture."""
+    captured = [value for inner in inner_nodes(node) for value in inputs_of(inner) if value.graph is node.graph]
+    return inputs_of(node) + captured
+
+
+def annotations_of(value: ir.Value) -> dict[str, str]:
+    """The value's entries in `quantization_annotation`: datatype, layout, sparsity and any other. Writable."""
+    return value.meta.setdefault("qonnx_ext.annotations", {})
+
+
+def datatype_of(value: ir.Value) -> str | None:
+    return annotations_of(value).get(DATATYPE_KEY)
+
+
+def set_datatype(value: ir.Value, name: str) -> None:
+    annotations_of(value)[DATATYPE_KEY] = name

@@ -1,0 +1,84 @@
+"""A ModelWrapper whose constructor and cleanup() take linear time and know about subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext.graph.names import NamePool
+from qonnx_ext.graph.structure import all_names, reads, topological_order
+
+COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Sum"})
+
+
+class LinearModelWrapper(ModelWrapper):
+    """What our transformations return, since `transform()` ends with the result's `cleanup()`."""
+
+    @classmethod
+    def around(cls, proto: onnx.ModelProto) -> LinearModelWrapper:
+        wrapper = cls(onnx.ModelProto())  # the constructor is quadratic in the graph that it is given
+        wrapper.model = proto
+        return wrapper
+
+    def cleanup(self) -> LinearModelWrapper:
+        """In place, as stock does: no unused tensor, no constant input, sorted, constants last and unshared."""
+        graph = self.graph
+        constants = {tensor.name for tensor in graph.initializer}
+        graph.value_info.extend(value for value in graph.input if value.name in constants)
+        _keep(graph.input, lambda value: value.name not in constants)
+        _drop_unused_tensors(graph)
+        _sort_nodes(graph)
+        for node in graph.node:
+            if node.op_type in COMMUTATIVE:
+                node.input[:] = sorted(node.input, key=constants.__contains__)
+        _unshare_constants(graph)
+        return self
+
+
+def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
+    for index in reversed([index for index, item in enumerate(items) if not wanted(item)]):
+        del items[index]
+
+
+def _drop_unused_tensors(graph: onnx.GraphProto) -> None:
+    used = {name for node in graph.node for name in (*reads(node), *node.output)}
+    used.update(value.name for value in (*graph.input, *graph.output))
+    _keep(graph.initializer, lambda tensor: tensor.name in used)
+    _keep(graph.value_info, lambda value: value.name in used)
+    _keep(graph.quantization_annotation, lambda annotation: annotation.tensor_name in used)
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    nodes = list(graph.node)
+    order = topological_order(nodes)
+    if order != list(range(len(nodes))):
+        del graph.node[:]
+        graph.node.extend(nodes[index] for index in order)
+
+
+def _unshare_constants(graph: onnx.GraphProto) -> None:
+    """qonnx and FINN write into a node's constants, so each may have only one reader."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    seen: set[str] = set()
+    repeats = []
+    for node in graph.node:
+        for position, name in enumerate(node.input):
+            if name in seen:
+                repeats.append((node, position, name))
+            elif name in tensors:
+                seen.add(name)
+    if not repeats:
+        return
+    names = NamePool(all_names(graph))
+    annotations = {annotation.tensor_name: annotation for annotation in graph.quantization_annotation}
+    for node, position, name in repeats:
+        copy = graph.initializer.add()
+        copy.CopyFrom(tensors[name])
+        copy.name = node.input[position] = names.fresh(name)
+        graph.value_info.append(onnx.helper.make_tensor_value_info(copy.name, copy.data_type, copy.dims))
+        if name in annotations:
+            entries = annotations[name].quant_parameter_tensor_names
+            graph.quantization_annotation.add(tensor_name=copy.name, quant_parameter_tensor_names=entries)

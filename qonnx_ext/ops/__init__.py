@@ -1,0 +1,1 @@
+"""What operators mean: evaluation, shapes, quantizers, data movement and integer ranges."""

@@ -1,0 +1,43 @@
+"""One view of Conv, ConvTranspose and MatMul with a weight matrix: groups of dense maps between channels."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import attribute, input_of, shape_of
+from qonnx_ext.ops.arrays import along, shrink
+
+LAYERS = ("Conv", "ConvTranspose", "MatMul")
+
+
+class Layer:
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
+        self.groups: int = attribute(node, "group", 1)
+        self.rank = len(shape_of(input_of(node)))
+        self.channel_axis = self.rank - 1 if node.op_type == "MatMul" else 1
+        self.channels = shape_of(input_of(node))[self.channel_axis]
+
+    @property
+    def pads_with_zeros(self) -> bool:
+        """Whether some outputs sum over fewer inputs than others."""
+        same = attribute(self.node, "auto_pad", "").startswith("SAME")
+        return self.node.op_type == "ConvTranspose" or same or any(attribute(self.node, "pads", ()))
+
+    def grouped(self, weights: np.ndarray) -> np.ndarray:
+        """Weights as `[group, output, input, tap]`."""
+        view = weights.reshape(self.groups, len(weights) // self.groups, weights.shape[1], -1)
+        return view if self.node.op_type == "Conv" else view.swapaxes(1, 2)
+
+    def ungrouped(self, view: np.ndarray) -> np.ndarray:
+        view = view if self.node.op_type == "Conv" else view.swapaxes(1, 2)
+        return view.reshape(-1, view.shape[2], *shape_of(input_of(self.node, 1))[2:])
+
+    def of_inputs(self, parameter: np.ndarray) -> np.ndarray:
+        """A parameter that varies at most over the input's channels, as `[group, 1, input, 1]`."""
+        return np.broadcast_to(parameter.reshape(-1), self.channels).reshape(self.groups, 1, -1, 1)
+
+    def per_channel(self, values: np.ndarray) -> np.ndarray:
+        """`[group, channel]` as a parameter of the input or output."""
+        return shrink(along(values.reshape(-1), self.channel_axis, self.rank))

@@ -1,0 +1,63 @@
+"""Operators that only select and rearrange the elements of their first input."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import attribute, constant_of, input_of, is_constant, shape_of, static_shape
+from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
+from qonnx_ext.ops.refusal import Refusal
+from qonnx_ext.ops.runtime import kernel_of
+
+RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+_SELECTIONS = frozenset({"Transpose", "Slice", "Split", "Gather", "DepthToSpace", "SpaceToDepth", "Expand", "Tile"})
+MOVEMENTS = RESHAPES | _SELECTIONS | {"Resize", "Upsample", "Pad"}  # the last three in some modes only
+
+
+def is_movement(node: ir.Node) -> bool:
+    if node.domain:
+        return False
+    if node.op_type in ("Resize", "Upsample"):
+        extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        return attribute(node, "mode", "nearest") == "nearest" and not extrapolates
+    if node.op_type == "Pad":
+        return attribute(node, "mode", "constant") != "constant"
+    return node.op_type in MOVEMENTS
+
+
+def permutation(node: ir.Node, rank: int) -> list[int]:
+    """A Transpose without `perm` reverses the axes."""
+    return list(attribute(node, "perm", range(rank)[::-1]))
+
+
+def move_data(node: ir.Node, data: np.ndarray) -> list[np.ndarray]:
+    """The outputs for this first input. The other inputs must be constant."""
+    if node.op_type == "Transpose":
+        return [data.transpose(permutation(node, data.ndim))]
+    if node.op_type in RESHAPES:
+        return [data.reshape(shape_of(node.outputs[0]))]
+    return kernel_of(node)([data, *map(constant_of, node.inputs[1:])])
+
+
+def move_parameter(node: ir.Node, parameter: np.ndarray, output: int = 0) -> np.ndarray:
+    """Given a shrunk parameter that broadcasts to the node's input, the one that goes with an output."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    shape = static_shape(input_of(node))
+    if shape is None or static_shape(node.outputs[output]) is None:
+        raise Refusal("its shapes are not static")
+    if node.op_type == "Transpose":
+        return move_data(node, with_rank(parameter, len(shape)))[0]
+    if node.op_type == "Gather" and (axis := attribute(node, "axis", 0) % len(shape)) not in varying_axes(
+        parameter, len(shape)
+    ):
+        return with_rank(parameter, len(shape)).take(np.zeros((1,) * len(shape_of(input_of(node, 1))), int), axis)
+    if not all(value is None or is_constant(value) for value in node.inputs[1:]):
+        raise Refusal("the scale varies along an axis that it indexes at run time")
+    if node.op_type in RESHAPES:
+        return shrink(move_data(node, np.broadcast_to(parameter, shape))[0])
+    # onnxruntime has no float64 kernels for some of these, so move positions instead of values.
+    positions = np.arange(parameter.size, dtype=np.int32).reshape(parameter.shape)
+    moved = move_data(node, np.broadcast_to(positions, shape))[output]
+    return shrink(parameter.reshape(-1)[shrink(moved)])

@@ -1,0 +1,164 @@
+"""Reading and writing MultiThreshold nodes, in the shape that FINN's hardware layers accept."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx import helper
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph import limits
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.values import QONNX_DOMAIN, Shape, attribute, constant_of, input_of, set_datatype, shape_of
+from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.refusal import Refusal
+from qonnx_ext.ops.runtime import custom_op
+
+_LAYOUTS = {(2, 1): "", (3, 1): "NCW", (3, 2): "NWC", (4, 1): "NCHW", (4, 3): "NHWC"}
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The run of axes of a tensor over which thresholds differ, taken as one axis. It may be empty."""
+
+    shape: Shape
+    axes: range
+
+    @classmethod
+    def covering(cls, shape: Shape, axes: set[int]) -> Channels:
+        return cls(shape, range(min(axes), max(axes) + 1) if axes else range(0))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def parameter_shape(self) -> Shape:
+        return tuple(size if axis in self.axes else 1 for axis, size in enumerate(self.shape))
+
+    def flatten(self, parameter: np.ndarray) -> np.ndarray:
+        """One value per channel."""
+        return np.broadcast_to(parameter, self.parameter_shape).reshape(-1)
+
+    def require_room_for(self, steps: int) -> None:
+        if self.count * steps > limits.MAX_THRESHOLDS:
+            raise Refusal(f"it would need {self.count} x {steps} thresholds, more than {limits.MAX_THRESHOLDS}")
+
+
+@dataclass(frozen=True, eq=False)
+class Staircase:
+    """`lowest + count(x >= thresholds)`, or -1 and 1 if bipolar. Thresholds are `[channels, steps]`, ascending."""
+
+    thresholds: np.ndarray
+    lowest: int
+    channels: Channels
+    bipolar: bool = False
+
+    def levels(self, inputs: Range | None) -> Range:
+        """The levels that these inputs reach. None stands for any finite float."""
+        if self.bipolar:
+            return Range.between(-1, 1, bipolar=True)
+        low, high = (-np.inf, np.finfo(np.float32).max) if inputs is None else (inputs.min, inputs.max)
+        reached = [(self.thresholds <= bound).sum(axis=1) for bound in (low, high)]
+        return Range.between(self.lowest + reached[0].min(), self.lowest + reached[1].max())
+
+
+def read_staircase(node: ir.Node) -> tuple[Staircase, float, float]:
+    """The node's levels, and the scale and bias that turn them into its output."""
+    thresholds, shape = constant_of(input_of(node, 1)), shape_of(input_of(node))
+    if thresholds is None:
+        raise Refusal("its thresholds are computed at run time")
+    axis = channel_axis(node)
+    if thresholds.ndim != 2 or not thresholds.size or thresholds.shape[:1] not in ((1,), shape[axis : axis + 1]):
+        raise ModelError(f"{describe(node)} has thresholds {list(thresholds.shape)} for an input {list(shape)}")
+    thresholds = np.sort(np.where(np.isnan(thresholds), np.inf, thresholds), axis=1)
+    channels = Channels.covering(shape, {axis} if len(thresholds) > 1 else set())
+    scale, bias = attribute(node, "out_scale", 1.0), attribute(node, "out_bias", 0.0)
+    if (scale, bias, thresholds.shape[1]) == (2, -1, 1):
+        return Staircase(thresholds, -1, channels, bipolar=True), 1.0, 0.0
+    if scale == 1 and float(bias).is_integer() and abs(bias) <= thresholds.shape[1] * 2 + 2:
+        return Staircase(thresholds, int(bias), channels), 1.0, 0.0
+    return Staircase(thresholds, 0, channels), scale, bias
+
+
+def channel_axis(node: ir.Node) -> int:
+    """The axis that the installed qonnx compares by or, if it cannot run the node, the one that its layout names."""
+    rank, layout = len(shape_of(input_of(node))), str(attribute(node, "data_layout", ""))
+    executed = _executed_axis(rank, layout)
+    if executed is not None:
+        return executed
+    return layout.index("C") if "C" in layout and len(layout) == rank else 1
+
+
+def add_staircase(editor: Editor, source: ir.Value, stairs: Staircase, inputs: Range | None, axis: int) -> ir.Value:
+    """A MultiThreshold with the smallest output type. `axis` is named as the channel axis if none is needed."""
+    levels = stairs.levels(inputs)
+    thresholds, lowest = (stairs.thresholds, -1) if stairs.bipolar else _fill_datatype(stairs, levels)
+    datatype = None
+    if inputs is not None:
+        thresholds = np.ceil(thresholds.astype(np.float64)).clip(inputs.min, inputs.max + 1)
+        if thresholds.max() > 2**24:
+            raise Refusal("its thresholds could pass 2^24, beyond which float32 cannot hold integers")
+        datatype = Range.between(thresholds.min(), thresholds.max()).datatype
+    shape, channels = shape_of(source), stairs.channels
+    if len(thresholds) > 1 and (thresholds == thresholds[0]).all():
+        thresholds, channels = thresholds[:1], Channels.covering(shape, set())
+    view, layout = _view(channels, axis)
+    attributes = {"out_dtype": levels.datatype, "out_bias": float(lowest), "out_scale": 2.0 if stairs.bipolar else 1.0}
+    inputs_ = [_annotated(editor.reshape(source, view), source, inputs), editor.constant(thresholds, datatype=datatype)]
+    output = editor.add("MultiThreshold", inputs_, None, None, QONNX_DOMAIN, data_layout=layout or None, **attributes)
+    set_datatype(output, levels.datatype)
+    return _annotated(editor.reshape(output, shape), output, levels)
+
+
+def _annotated(value: ir.Value, source: ir.Value, bounds: Range | None) -> ir.Value:
+    if value is not source and bounds is not None:
+        set_datatype(value, bounds.datatype)
+    return value
+
+
+def _fill_datatype(stairs: Staircase, levels: Range) -> tuple[np.ndarray, int]:
+    """Hardware wants one step per value of the output type, or one fewer: drop unused steps, then pad."""
+    full = Range.of_datatype(levels.datatype)
+    assert full is not None
+    lowest = full.min + (full.min < levels.min < 0)
+    highest = full.max - (full.min == 0 and 1 < levels.max == full.max - 1)
+    used = stairs.thresholds[:, levels.min - stairs.lowest : levels.max - stairs.lowest]
+    stairs.channels.require_room_for(highest - lowest)
+    always, never = (np.full((len(used), n), np.inf, used.dtype) for n in (levels.min - lowest, highest - levels.max))
+    return np.concatenate([-always, used, never], axis=1), lowest
+
+
+def _view(channels: Channels, preferred_axis: int) -> tuple[Shape, str]:
+    """The shape in which the input is compared, and its `data_layout`."""
+    shape, axes = channels.shape, channels.axes
+    rank = len(shape)
+    if len(axes) <= 1:
+        axis = axes[0] if axes else preferred_axis
+        layout = _LAYOUTS.get((rank, axis))
+        if layout is not None and _executed_axis(rank, layout) == axis:
+            return shape, layout
+    if not axes:
+        return (shape, "NCHW" if rank == 4 else "") if rank > 1 else ((1, math.prod(shape)), "")
+    before, after = math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])
+    return ((before, channels.count, after, 1), "NCHW") if after > 1 else ((before, channels.count), "")
+
+
+@functools.cache
+def _executed_axis(rank: int, layout: str) -> int | None:
+    """Versions of qonnx disagree on this, so ask the installed one."""
+    attributes = {"out_dtype": "BINARY"} | ({"data_layout": layout} if layout else {})
+    node = helper.make_node("MultiThreshold", ["x", "t"], ["y"], None, None, QONNX_DOMAIN, None, **attributes)
+    context = {"x": np.zeros((2,) * min(rank, 8), np.float32), "t": np.array([[1], [-1]], np.float32)}
+    operator = custom_op(node, 1)
+    assert operator is not None
+    try:
+        operator.execute_node(context, None)
+    except Exception:  # each version refuses in its own way
+        return None
+    return int(np.argmax(np.argwhere(context["y"])[0]))

@@ -1,0 +1,216 @@
+"""One record for every spelling of a quantizer: Quant, BipolarQuant, Trunc and QuantizeLinear/DequantizeLinear."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.values import (
+    QONNX_DOMAIN,
+    attribute,
+    constant_of,
+    input_of,
+    inputs_of,
+    is_constant,
+    optional_input,
+)
+from qonnx_ext.ops.arrays import along, fits, is_whole, shrink
+from qonnx_ext.ops.qdq import integer_type_range, is_qdq, qdq_parameters, trace_levels
+from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.refusal import Refusal
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+QONNX_INPUTS = {"Quant": (4,), "BipolarQuant": (2,), "Trunc": (5, 6), "FloatQuant": (6,)}
+ROUNDING: dict[str, Function] = {
+    "ROUND": np.rint,
+    "HALF_EVEN": np.rint,
+    "CEIL": np.ceil,
+    "FLOOR": np.floor,
+    "DOWN": np.trunc,
+    "UP": lambda x: np.sign(x) * np.ceil(np.abs(x)),
+    "HALF_UP": lambda x: np.sign(x) * np.floor(np.abs(x) + 0.5),
+    "HALF_DOWN": lambda x: np.sign(x) * np.ceil(np.abs(x) - 0.5),
+}
+_ZERO, _ONE = np.zeros((), np.float32), np.ones((), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantizer:
+    """`(level(source) - zero_point) * scale`, in the arithmetic of the node it was read from.
+
+    `level` is monotone, and gives integers in `range`. Its direction is the sign of `step`, the distance between
+    the inputs of neighbouring levels. The first version of Trunc does not saturate, so it has no range.
+    """
+
+    source: ir.Value
+    level: Function
+    range: Range | None
+    step: np.ndarray
+    scale: np.ndarray
+    zero_point: np.ndarray
+    input_zero_point: np.ndarray
+
+    def __call__(self, data: np.ndarray) -> np.ndarray:
+        return self.dequantize(self.level(data))
+
+    def dequantize(self, levels: np.ndarray) -> np.ndarray:
+        return np.asarray((levels - self.zero_point) * self.scale, np.float32)
+
+
+def is_qonnx_quantizer(node: ir.Node) -> bool:
+    return node.op_type in QONNX_INPUTS and node.domain == QONNX_DOMAIN
+
+
+def is_integer_quantizer(node: ir.Node) -> bool:
+    """Whether `read_quantizer` applies. A Q/DQ pair is read at its DequantizeLinear."""
+    return (is_qonnx_quantizer(node) and node.op_type != "FloatQuant") or is_qdq(node, "DequantizeLinear")
+
+
+def read_quantizer(node: ir.Node) -> Quantizer:
+    """Raises Refusal for a quantizer that has no such record, and ModelError for a meaningless one."""
+    if node.outputs[0].dtype != ir.DataType.FLOAT:
+        raise Refusal("it does not compute in float32")
+    if node.op_type == "DequantizeLinear":
+        return _read_qdq(node)
+    source = input_of(node)
+    if not all(map(is_constant, inputs_of(node)[1:])):
+        raise Refusal("its scale, zero point or bit width is computed at run time")
+    parameters = [aligned_parameter(node, position) for position in range(1, len(node.inputs))]
+    if source.shape != node.outputs[0].shape:
+        raise Refusal("its parameters have more axes or elements than its input")
+    if node.op_type == "BipolarQuant":
+        return Quantizer(source, _sign, Range.between(-1, 1, bipolar=True), _ONE, parameters[0], _ZERO, _ZERO)
+    return _read_quant(node, *parameters) if node.op_type == "Quant" else _read_trunc(node, *parameters)
+
+
+def check_parameters(node: ir.Node) -> None:
+    """Raise ModelError for a quantizer whose constant parameters have no meaning."""
+    count = len(node.inputs)
+    if is_qonnx_quantizer(node) and (count not in QONNX_INPUTS[node.op_type] or None in node.inputs):
+        raise ModelError(f"{describe(node)} needs {' or '.join(map(str, QONNX_INPUTS[node.op_type]))} inputs")
+    roles = {1: "scale", 2: "zero point"}
+    if node.op_type in ("Quant", "Trunc"):
+        roles |= {3: "bit width", 4: "scale" if count == 6 else "bit width", 5: "bit width"}
+        _rounding(node)
+    for position, role in roles.items():
+        data = constant_of(optional_input(node, position))
+        if data is None:
+            continue
+        if data.dtype.kind in "OSUc" or not data.size:
+            raise ModelError(f"{describe(node)} has a {role} that is not a real number")
+        data = data.astype(np.float64)
+        invalid = ~np.isfinite(data)
+        if role != "zero point":
+            invalid |= data == 0 if role == "scale" else (data < 1) | (data > 64)
+        if invalid.any():
+            raise ModelError(f"{describe(node)} has a {role} of {data[invalid][0]:g}")
+
+
+def aligned_parameter(node: ir.Node, position: int) -> np.ndarray:
+    """A QONNX quantizer's constant parameter, shrunk. A vector that fits only one other axis is put along it."""
+    data, shape = constant_of(node.inputs[position]), input_of(node).shape
+    assert data is not None
+    data = shrink(data)
+    if data.ndim == 0 or shape is None:
+        return data
+    if all(p == 1 or d in (1, p) or not isinstance(d, int) for p, d in zip(data.shape[::-1], shape.dims[::-1])):
+        return data
+    axes = [axis for axis, size in enumerate(shape) if data.shape == (size,)]
+    if len(axes) != 1:
+        fault = "could mean any of several axes of" if axes else "does not broadcast to"
+        raise ModelError(f"{describe(node)} has a parameter of shape {list(data.shape)} that {fault} its input {shape}")
+    return along(data, axes[0], len(shape))
+
+
+def level_bounds(bits: np.ndarray, signed: bool, narrow: bool) -> tuple[np.ndarray, np.ndarray]:
+    count = 2.0 ** np.asarray(bits, np.float64)
+    return (narrow - count / 2, count / 2 - 1) if signed else (count * 0, count - 1 - narrow)
+
+
+def _read_qdq(node: ir.Node) -> Quantizer:
+    scale, zero_point = qdq_parameters(node)
+    integer_type_range(input_of(node))
+    levels, bounds = trace_levels(input_of(node))
+    low, high = np.float32(bounds.min), np.float32(bounds.max)
+    quantize = levels.producer()
+    if quantize is None or not is_qdq(quantize, "QuantizeLinear"):
+        return Quantizer(levels, lambda x: x.astype(np.float32).clip(low, high), bounds, _ONE, scale, zero_point, _ZERO)
+    if input_of(quantize).dtype != ir.DataType.FLOAT:
+        raise Refusal("it does not compute in float32")
+    step, offset = qdq_parameters(quantize)
+
+    def level(x: np.ndarray) -> np.ndarray:
+        # Unlike Quant, this rounds before the zero point is added.
+        return np.clip(np.rint(x / step) + offset, low, high)
+
+    return Quantizer(input_of(quantize), level, bounds, step, scale, zero_point, offset)
+
+
+def _read_quant(node: ir.Node, scale: np.ndarray, zero_point: np.ndarray, bits: np.ndarray) -> Quantizer:
+    signed, narrow = (_flag(node, name) for name in ("signed", "narrow"))
+    rounding = _rounding(node)
+    if signed and (bits == 1).all():
+        bounds = Range.between(-1, 1, bipolar=True)
+        return Quantizer(
+            input_of(node), lambda x: _sign(x / scale + zero_point), bounds, scale, scale, zero_point, zero_point
+        )
+    if not is_whole(bits) or (signed and (bits == 1).any()):
+        raise Refusal("its bit width is fractional, or bipolar in some channels only")
+    bounds = Range.between(*level_bounds(bits, signed, narrow))
+
+    def level(x: np.ndarray) -> np.ndarray:
+        return rounding(_saturate(x / scale + zero_point, bounds))
+
+    return Quantizer(input_of(node), level, bounds, scale, scale, zero_point, zero_point)
+
+
+def _read_trunc(
+    node: ir.Node, scale: np.ndarray, zero_point: np.ndarray, input_bits: np.ndarray, *rest: np.ndarray
+) -> Quantizer:
+    rounding = _rounding(node)
+    if len(rest) == 1:
+        divisor, bounds, output_scale, output_zero = 2.0 ** (input_bits - rest[0]), None, scale, zero_point
+    else:
+        output_scale, bits = rest
+        if (output_scale / scale < 0).any():
+            raise ModelError(f"{describe(node)} has input and output scales of different signs")
+        if not is_whole(bits):
+            raise Refusal("its bit width is fractional")
+        divisor = 2 ** np.rint(np.log2(output_scale / scale))
+        bounds = Range.between(*level_bounds(bits, _flag(node, "signed", 1), _flag(node, "narrow", 0)))
+        output_zero = zero_point / divisor
+
+    def level(x: np.ndarray) -> np.ndarray:
+        shifted = np.rint(x / scale + zero_point) / divisor
+        return rounding(shifted if bounds is None else _saturate(shifted, bounds))
+
+    step, output_zero = np.asarray(scale * divisor), np.asarray(output_zero)
+    return Quantizer(input_of(node), level, bounds, step, output_scale, output_zero, zero_point)
+
+
+def _saturate(x: np.ndarray, bounds: Range) -> np.ndarray:
+    return np.minimum(np.maximum(x, bounds.low.astype(x.dtype)), bounds.high.astype(x.dtype))
+
+
+def _sign(x: np.ndarray) -> np.ndarray:
+    return np.where(x >= 0, _ONE, -_ONE)
+
+
+def _flag(node: ir.Node, name: str, default: int | None = None) -> bool:
+    flag = attribute(node, name, default)
+    if not isinstance(flag, int):
+        raise ModelError(f"{describe(node)} lacks the integer attribute {name!r}")
+    return bool(flag)
+
+
+def _rounding(node: ir.Node) -> Function:
+    mode = attribute(node, "rounding_mode", "FLOOR" if node.op_type == "Trunc" else "ROUND")
+    if str(mode).upper() not in ROUNDING:
+        raise ModelError(f"{describe(node)} has the unknown rounding mode {mode!r}")
+    return ROUNDING[mode.upper()]

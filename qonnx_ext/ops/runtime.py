@@ -1,0 +1,88 @@
+"""Running one node: standard operators by onnxruntime, custom ones by qonnx's registry."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnx import helper
+from qonnx.custom_op.registry import getCustomOp
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.labels import describe
+
+Kernel = Callable[[Sequence[np.ndarray | None]], list[np.ndarray]]
+
+
+def custom_op(node: onnx.NodeProto, version: int) -> Any | None:
+    """The CustomOp that qonnx, FINN or the user has registered for a node."""
+    try:
+        return getCustomOp(node, onnx_opset_version=version)
+    except Exception:  # older qonnx raises bare Exceptions, and a domain's module may fail in any way
+        return None
+
+
+def version_of(node: ir.Node) -> int:
+    assert node.graph is not None
+    return node.graph.opset_imports[node.domain]
+
+
+def kernel_of(node: ir.Node) -> Kernel:
+    """A standard node without bodies as a function of its inputs, whatever their shapes."""
+    label, version = describe(node), version_of(node)
+    proto = helper.make_node(node.op_type, [], [f"y{i}" for i in range(len(node.outputs))], domain=node.domain)
+    proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
+    operator = proto.SerializeToString()
+
+    def run(inputs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        feed = {f"x{i}": np.asarray(data, order="C") for i, data in enumerate(inputs) if data is not None}
+        dtypes = tuple(None if data is None else data.dtype for data in inputs)
+        try:
+            return _session(operator, version, dtypes).run(None, feed)
+        except Exception as error:  # onnxruntime's exceptions share no other base
+            raise ModelError(f"onnxruntime cannot run {label}: {error}") from error
+
+    return run
+
+
+def start_session(graph: onnx.GraphProto, opsets: dict[str, int]) -> onnxruntime.InferenceSession:
+    """A quiet session without a thread pool, which costs more to start than a small node takes to run."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = 4
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    model = helper.make_model(graph, opset_imports=imports, ir_version=9)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+@functools.cache
+def newest_runnable_opset() -> int:
+    """onnxruntime trails onnx by an opset or more."""
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
+    for opset in range(onnx.defs.onnx_opset_version(), 19, -1):
+        try:
+            start_session(graph, {"": opset})
+        except Exception:
+            continue
+        return opset
+    return 19
+
+
+@functools.lru_cache(maxsize=512)
+def _session(operator: bytes, version: int, dtypes: tuple[np.dtype | None, ...]) -> onnxruntime.InferenceSession:
+    node = onnx.NodeProto.FromString(operator)
+    node.input.extend("" if dtype is None else f"x{i}" for i, dtype in enumerate(dtypes))
+    inputs = [
+        helper.make_tensor_value_info(name, ir.DataType.from_numpy(dtype).value, None)
+        for name, dtype in zip(node.input, dtypes)
+        if dtype is not None
+    ]
+    graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
+    return start_session(graph, {node.domain: version if node.domain else min(version, newest_runnable_opset())})

@@ -1,0 +1,68 @@
+"""What convolutions, pools and reductions take together."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, optional_input, shape_of
+from qonnx_ext.ops.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window with explicit padding: all begins, then all ends, as in ONNX."""
+
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Shape
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Window:
+        """Of a Conv or pool. `auto_pad` and `ceil_mode` become padding."""
+        inputs, outputs = (np.array(shape_of(value)[2:]) for value in (input_of(node), node.outputs[0]))
+        kernel = np.array(attribute(node, "kernel_shape") or shape_of(input_of(node, 1))[2:])
+        strides, dilations = (np.array(attribute(node, name, [1] * len(kernel))) for name in ("strides", "dilations"))
+        needed = np.maximum((outputs - 1) * strides + (kernel - 1) * dilations + 1 - inputs, 0)
+        begins, ends = np.reshape(attribute(node, "pads", [0] * 2 * len(kernel)), (2, -1))
+        if (auto_pad := attribute(node, "auto_pad", "NOTSET")).startswith("SAME"):
+            begins = (needed + (auto_pad == "SAME_LOWER")) // 2
+        pads = np.append(begins, np.maximum(ends, needed - begins))
+        return cls(*(tuple(array.tolist()) for array in (kernel, strides, dilations, pads)))
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        fields = {"kernel_shape": self.kernel, "strides": self.strides, "dilations": self.dilations, "pads": self.pads}
+        return {name: list(sizes) for name, sizes in fields.items()}
+
+    def inputs_per_output(self, image: Shape) -> np.ndarray:
+        """How many elements of each window lie inside the image."""
+        counts = []
+        for axis, size in enumerate(image):
+            taps = np.arange(self.kernel[axis]) * self.dilations[axis]
+            starts = np.arange(-self.pads[axis], size + self.pads[axis + len(image)] - taps[-1], self.strides[axis])
+            counts.append(((starts[:, None] + taps >= 0) & (starts[:, None] + taps < size)).sum(axis=1))
+        return functools.reduce(np.multiply.outer, counts)
+
+
+def pooled_axes(node: ir.Node) -> Shape:
+    """The axes over which a pool or reduction combines elements."""
+    rank = len(shape_of(input_of(node)))
+    if not node.op_type.startswith("Reduce"):
+        return tuple(range(2, rank))
+    given = optional_input(node, 1)
+    axes = attribute(node, "axes", ()) if given is None else constant_of(given)
+    if axes is None:
+        raise Refusal("its axes are computed at run time")
+    if len(axes) == 0 and not attribute(node, "noop_with_empty_axes", 0):
+        return tuple(range(rank))
+    return tuple(sorted({int(axis) % rank for axis in axes}))
+
+
+def keeps_axes(node: ir.Node) -> bool:
+    return bool(attribute(node, "keepdims", 1))
