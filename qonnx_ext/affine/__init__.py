@@ -1,0 +1,1 @@
+"""Scale propagation: tensors as functions of integer tensors, and one rule per operator family."""

@@ -1,0 +1,108 @@
+"""An elementwise function of one tensor, kept as the steps that the graph takes so that it can be replayed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qonnx_ext.ops.arrays import shrink
+from qonnx_ext.ops.elementwise import ADD, DIV, MUL, SUB, Elementwise
+
+Affine = tuple[np.ndarray, np.ndarray]  # scale and bias: minimal broadcastable float64 arrays
+Interval = tuple[np.ndarray, np.ndarray]
+
+_SCALED = Elementwise("Scaled", lambda x, scale, bias: (x.astype(np.float64) * scale + bias).astype(np.float32))
+SELECT = Elementwise("Select", np.where)
+
+
+class Expression:
+    """An operator applied to expressions and constants. `BASE` stands for the tensor itself."""
+
+    def __init__(self, operator: Elementwise, *operands: Expression | np.ndarray) -> None:
+        self.operator = operator
+        self.operands = operands
+        inner = [operand for operand in operands if isinstance(operand, Expression)]
+        self.size: int = 1 + sum(operand.size for operand in inner)
+        self._affine: list[Affine | None] = []
+        turns = operator.turns and isinstance(operands[operator.turning_operand], Expression)
+        is_one_path = len(inner) <= 1 or operator is SELECT
+        self.is_monotone: bool = is_one_path and not turns and all(operand.is_monotone for operand in inner)
+
+    @property
+    def affine(self) -> Affine | None:
+        """The function as `scale * base + bias`, if it is linear."""
+        if not self._affine:
+            self._affine.append(self._compose())
+        return self._affine[0]
+
+    @property
+    def divides(self) -> bool:
+        """Whether it has a division that no float32 multiplication reproduces."""
+        divisor = self.operands[1] if self.operator is DIV else None
+        if isinstance(divisor, np.ndarray) and (np.abs(np.frexp(divisor)[0]) != 0.5).any():
+            return True
+        return any(operand.divides for operand in self.operands if isinstance(operand, Expression))
+
+    def __call__(self, base: np.ndarray) -> np.ndarray:
+        if self is BASE:
+            return base
+        return self.operator.function(*(x(base) if isinstance(x, Expression) else x for x in self.operands))
+
+    def bounds(self, low: np.ndarray, high: np.ndarray) -> Interval:
+        """Encloses the results for all bases from `low` to `high`."""
+        if self is BASE:
+            return low, high
+        operator = self.operator
+        candidates = [[*x.bounds(low, high)] if isinstance(x, Expression) else [x] for x in self.operands]
+        if len(ends := candidates[operator.turning_operand]) == 2:
+            ends += [np.clip(np.float32(turn), ends[0], ends[1]) for turn in operator.turns]
+        results = np.broadcast_arrays(*itertools.starmap(operator.function, itertools.product(*candidates)))
+        return np.min(results, axis=0), np.max(results, axis=0)
+
+    def constants(self) -> Iterator[np.ndarray]:
+        for operand in self.operands:
+            yield from operand.constants() if isinstance(operand, Expression) else [operand]
+
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray], base: Expression | None = None) -> Expression:
+        """With `change` applied to each constant that is no scalar, and `base` in place of the base."""
+        if self is BASE:
+            return base or self
+        operands = (
+            x.mapped(change, base) if isinstance(x, Expression) else change(x) if x.ndim else x for x in self.operands
+        )
+        return Expression(self.operator, *operands)
+
+    def _compose(self) -> Affine | None:
+        if self is BASE:
+            return np.ones(()), np.zeros(())
+        if self.operator not in (ADD, SUB, MUL, DIV, _SCALED):
+            return None
+        terms = [x.affine if isinstance(x, Expression) else (np.zeros(()), x.astype(np.float64)) for x in self.operands]
+        first, second = terms[:2]
+        if first is None or second is None:
+            return None
+        (a, b), (c, d) = first, second
+        with np.errstate(all="ignore"):
+            if self.operator in (ADD, SUB):
+                scale, bias = self.operator.function(a, c), self.operator.function(b, d)
+            elif self.operator is DIV and not c.any():
+                scale, bias = a / d, b / d
+            elif self.operator is not DIV and not (a.any() and c.any()):
+                scale, bias = a * d + c * b, b * d + (self.operands[2] if self.operator is _SCALED else 0)
+            else:
+                return None
+        return (shrink(scale), shrink(bias)) if np.isfinite(scale).all() and np.isfinite(bias).all() else None
+
+
+BASE = Expression(Elementwise("Base", np.asarray))
+
+
+def scaled(scale: ArrayLike, bias: ArrayLike = 0.0) -> Expression:
+    """`scale * base + bias`, rounded to float32 once."""
+    scale, bias = shrink(np.asarray(scale, np.float64)), shrink(np.asarray(bias, np.float64))
+    if scale.ndim == bias.ndim == 0 and (scale, bias) == (1, 0):
+        return BASE
+    return Expression(_SCALED, BASE, scale, bias)

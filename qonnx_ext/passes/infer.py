@@ -1,0 +1,115 @@
+"""Shapes, element types and the values of constant results, in one walk. No node is changed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph import limits
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.exchange import detached
+from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.values import attribute, constant_of, inner_nodes, input_of, inputs_of, is_constant, static_shape
+from qonnx_ext.ops.movement import RESHAPES, move_data
+from qonnx_ext.ops.qdq import is_qdq
+from qonnx_ext.ops.quantizers import check_parameters, is_qonnx_quantizer
+from qonnx_ext.ops.runtime import kernel_of
+from qonnx_ext.ops.shapes import ShapeInference, is_known_operator
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+def require_known_operators(editor: Editor) -> None:
+    for node in editor.graph:
+        if not is_known_operator(node):
+            where = f"no custom operator is registered for it in domain {node.domain!r}"
+            raise ModelError(f"{describe(node)} is not supported: {where if node.domain else 'ONNX does not define it'}")
+
+
+def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> None:
+    """Shapes in the file may be stale, so they serve only where nothing can be inferred.
+
+    `prepare` sees each node once its inputs are inferred. Nothing is computed through a quantizer.
+    """
+    inference = ShapeInference(editor.graph.opset_imports)
+    for value in editor.graph.inputs:
+        if value.type is None:
+            raise ModelError(f"graph input {value.name!r} has no element type")
+        _require_sane_size(value, f"graph input {value.name!r}")
+    budget = limits.MAX_FOLDED_ELEMENTS
+    for node in editor.nodes():
+        if prepare:
+            prepare(node)
+        if is_qonnx_quantizer(node) or is_qdq(node):
+            check_parameters(node)
+        if node.op_type == "Constant" and isinstance(tensor := attribute(node, "value"), ir.TensorProtocol):
+            output = node.outputs[0]
+            output.const_value = detached(tensor)
+            output.dtype, output.shape = tensor.dtype, ir.Shape(tensor.shape.dims)
+            continue
+        for value, (kind, shape) in zip(node.outputs, inference(node)):
+            value.type, value.shape = kind or value.type, _merged(shape, value.shape)
+            _require_sane_size(value, f"the result of {describe(node)}")
+        budget = _compute_if_constant(node, budget)
+
+
+def compute_constants(editor: Editor) -> None:
+    """For a graph whose shapes are known, after a pass has left nodes that read only constants."""
+    budget = limits.MAX_FOLDED_ELEMENTS
+    for node in editor.graph:
+        budget = _compute_if_constant(node, budget)
+
+
+def _compute_if_constant(node: ir.Node, budget: int) -> int:
+    """Returns by how many more elements the constants may grow."""
+    if _is_computable(node):
+        budget -= max(0, sum(map(_size, node.outputs)) - sum(map(_size, inputs_of(node))))
+        if budget < 0:
+            raise ModelError(f"{describe(node)} grows the constants past {limits.MAX_FOLDED_ELEMENTS} elements")
+        for value, data in zip(node.outputs, _compute(node)):
+            if isinstance(data, np.ndarray) and data.dtype.kind != "O":
+                value.const_value, value.shape = ir.Tensor(data), ir.Shape(data.shape)
+    return budget
+
+
+def _merged(inferred: ir.Shape | None, declared: ir.Shape | None) -> ir.Shape | None:
+    if inferred is None or declared is None or inferred.is_static() or len(inferred) != len(declared):
+        return declared if inferred is None else inferred
+    is_open = [not isinstance(size, int) and size.value is None for size in inferred]
+    return ir.Shape([old if unknown else new for new, old, unknown in zip(inferred, declared, is_open)])
+
+
+def _size(value: ir.Value) -> int:
+    return math.prod(static_shape(value) or ())
+
+
+def _require_sane_size(value: ir.Value, label: str) -> None:
+    if _size(value) > limits.MAX_TENSOR_ELEMENTS:
+        raise ModelError(f"{label} has shape {value.shape}, more than {limits.MAX_TENSOR_ELEMENTS} elements")
+
+
+def _is_computable(node: ir.Node) -> bool:
+    if node.domain:
+        return False
+    if node.op_type in ("Shape", "Size"):
+        return static_shape(input_of(node)) is not None
+    if not all(map(is_constant, inputs_of(node))) or is_qdq(node) or node.op_type.startswith(_RANDOM):
+        return False
+    return is_known_operator(node) and next(inner_nodes(node), None) is None
+
+
+def _compute(node: ir.Node) -> list[np.ndarray]:
+    if node.op_type in ("Shape", "Size"):
+        shape = np.array(static_shape(input_of(node)), np.int64)
+        part = shape[attribute(node, "start", 0) : attribute(node, "end")]
+        return [part if node.op_type == "Shape" else np.asarray(shape.prod())]
+    inputs = [constant_of(value) for value in node.inputs]
+    if node.op_type in (*RESHAPES, "Transpose") and inputs[0] is not None:
+        return move_data(node, inputs[0])
+    if any(value.dtype and value.dtype.bitwidth < 8 for value in (*inputs_of(node), *node.outputs)):
+        return []  # onnxruntime cannot exchange such tensors with numpy
+    return kernel_of(node)(inputs)

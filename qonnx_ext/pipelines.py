@@ -1,0 +1,170 @@
+"""The order in which passes run. Each pipeline works on one Editor, so a model is converted to the IR once."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext.affine.analysis import Analysis, NoRule
+from qonnx_ext.affine.form import FloatInput
+from qonnx_ext.affine.rules.quantizers import reachable_levels
+from qonnx_ext.affine.sweep import analyse_activations, analyse_weights, annotate, commit
+from qonnx_ext.errors import ModelWarning
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.exchange import close_model, open_model
+from qonnx_ext.graph.values import inputs_of, is_constant, is_op
+from qonnx_ext.ops.layers import LAYERS
+from qonnx_ext.ops.quantizers import read_quantizer
+from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.refusal import Refusal
+from qonnx_ext.passes.activations import convert_activations
+from qonnx_ext.passes.annotations import annotate_inputs
+from qonnx_ext.passes.constants import fold_constants
+from qonnx_ext.passes.identities import remove_identities
+from qonnx_ext.passes.infer import compute_constants, infer, require_known_operators
+from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
+from qonnx_ext.passes.integer_constants import fold_offsets_into_thresholds, fold_signs_into_weights
+from qonnx_ext.passes.layers import extract_conv_biases, simplify_layers
+from qonnx_ext.passes.qdq import convert_qdq_to_quant, pair_up_qdq
+from qonnx_ext.passes.quant_parameters import normalize_quant_parameters
+from qonnx_ext.passes.constant_quantizers import fold_constant_quantizers, fold_into_constant_quantizers
+
+Pass = Callable[[Editor], object]
+QuantFilter = Callable[[ModelWrapper, onnx.NodeProto], bool]
+
+DEFAULT_MAX_BITS = 8
+_MAX_TRUNC_BITS = 16  # as in stock FINN, the limit on bits is for Quant nodes only
+_NOTES_SHOWN = 5
+
+
+def rewrite(model: ModelWrapper, *passes: Pass) -> ModelWrapper:
+    """A new model with the passes applied. What they left alone is reported as a ModelWarning."""
+    editor = open_model(model)
+    run(editor, *passes)
+    notes = list(dict.fromkeys(editor.notes))
+    if len(notes) > _NOTES_SHOWN + 1:
+        notes[_NOTES_SHOWN:] = [f"{len(notes) - _NOTES_SHOWN} more nodes are left as they are"]
+    for note in notes:
+        warnings.warn(note, ModelWarning, stacklevel=4)
+    result = close_model(editor)
+    result.fix_float64 = model.fix_float64
+    return result
+
+
+def run(editor: Editor, *passes: Pass) -> None:
+    for apply in passes:
+        apply(editor)
+        editor.sweep()
+
+
+def make_static(editor: Editor, input_size: InputSize = None) -> None:
+    """Static shapes, and no computation on constants other than their quantizers."""
+    require_known_operators(editor)
+    infer(editor, fix_input_shapes(editor, input_size))
+    run(editor, fold_constants)
+
+
+def clean(editor: Editor, input_size: InputSize = None, fold_quantizers: bool = False, split_bias: bool = False) -> None:
+    make_static(editor, input_size)
+    run(editor, normalize_quant_parameters, fold_into_constant_quantizers)
+    if split_bias:
+        run(editor, extract_conv_biases, _fold_new_constants)
+        fold_into_constant_quantizers(editor, "Reshape")
+    if fold_quantizers:
+        run(editor, fold_constant_quantizers, _fold_new_constants)
+
+
+def import_qdq(editor: Editor) -> None:
+    run(editor, pair_up_qdq, convert_qdq_to_quant)
+
+
+def fold_weights(editor: Editor) -> Analysis:
+    """Layers become plain Conv and MatMul nodes on integer weights, followed by their scale and bias."""
+    run(editor, pair_up_qdq, simplify_layers, _fold_new_constants)
+    analysis = analyse_weights(editor)
+    for node, refusal in analysis.refusals.items():
+        if node.op_type in LAYERS:
+            editor.note(node, f"keeps float weights: {refusal}")
+    commit(analysis)
+    annotate(analysis)
+    run(editor, _fold_new_constants)
+    return analysis
+
+
+def convert(editor: Editor, max_bits: int = DEFAULT_MAX_BITS, quant_filter: QuantFilter | None = None) -> None:
+    make_static(editor)
+    fold_weights(editor)
+    rejected = set()
+    if quant_filter is not None:
+        import_qdq(editor)
+        view = close_model(editor)
+        quantizers = [node for node in view.graph.node if node.op_type in ("Quant", "BipolarQuant")]
+        rejected = {node.output[0] for node in quantizers if not quant_filter(view, node)}
+
+    def admit(node: ir.Node, levels: Range) -> None:
+        limit = _MAX_TRUNC_BITS if node.op_type == "Trunc" else max_bits if quant_filter is None else None
+        if limit is not None and levels.bits > limit:
+            raise Refusal(f"its {levels.bits} bits exceed the limit of {limit}")
+        if node.outputs[0].name in rejected:
+            raise Refusal("the filter function returned False")
+
+    convert_activations(editor, admit, _unsaturated_levels(editor))
+    editor.sweep()
+    run(editor, convert_qdq_to_quant, normalize_quant_parameters, remove_identities, annotate_inputs)
+
+
+def streamline(editor: Editor) -> None:
+    analysis = propagate_scales(editor)
+    ranges = {value: form.range for value, form in analysis.forms.items() if form.base is value and form.range}
+    fold_offsets_into_thresholds(editor, ranges, extra_bits=1)
+    editor.sweep()
+    run(editor, fold_signs_into_weights, remove_identities, annotate_inputs)
+
+
+def propagate_scales(editor: Editor) -> Analysis:
+    prepare_sweep(editor)
+    analysis = analyse_activations(editor)
+    for node, refusal in analysis.refusals.items():
+        if not isinstance(refusal, (FloatInput, NoRule)) and _reads_integers(analysis, node):
+            editor.note(node, f"stays on floats: {refusal}")
+    commit(analysis)
+    annotate(analysis)
+    return analysis
+
+
+def prepare_sweep(editor: Editor) -> Analysis:
+    """Returns what was found out about the weights."""
+    make_static(editor)
+    weights = fold_weights(editor)
+    run(editor, convert_qdq_to_quant, lambda editor: fold_offsets_into_thresholds(editor, {}, extra_bits=0))
+    return weights
+
+
+def _reads_integers(analysis: Analysis, node: ir.Node) -> bool:
+    return any(not is_constant(value) and analysis.form(value).range is not None for value in inputs_of(node))
+
+
+def _fold_new_constants(editor: Editor) -> None:
+    compute_constants(editor)
+    fold_constants(editor)
+
+
+def _unsaturated_levels(editor: Editor) -> dict[str, Range | Refusal]:
+    """The first version of Trunc does not clip, so its levels follow from its input's range. A copy is swept."""
+    if not any(is_op(node, "Trunc") and len(node.inputs) == 5 for node in editor.graph):
+        return {}
+    copy = open_model(close_model(editor))
+    run(copy, infer, convert_qdq_to_quant)
+    truncations = {node.outputs[0].name or "": node for node in copy.graph if is_op(node, "Trunc")}
+    analysis = analyse_activations(copy)
+    found: dict[str, Range | Refusal] = {}
+    for name, node in truncations.items():
+        try:
+            found[name] = reachable_levels(analysis, read_quantizer(node))
+        except Refusal as refusal:
+            found[name] = refusal
+    return found

@@ -1,0 +1,141 @@
+"""The public Transformation classes, and the drop-in `cleanup` functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.transformation.base import Transformation
+
+from qonnx_ext import pipelines
+from qonnx_ext.graph.files import PathLike, load_model, output_path, save_model
+from qonnx_ext.graph.names import give_readable_names
+from qonnx_ext.passes.constant_quantizers import fold_into_constant_quantizers
+from qonnx_ext.passes.identities import remove_identities
+from qonnx_ext.passes.infer import infer
+from qonnx_ext.passes.input_shapes import InputSize
+from qonnx_ext.passes.outputs import keep_outputs, remove_constant_outputs
+from qonnx_ext.passes.quant_parameters import normalize_quant_parameters
+from qonnx_ext.passes.redundant_quantizers import remove_redundant_quantizers
+
+
+class _Passes(Transformation):
+    """Runs passes on the IR. One run is enough, and the model that it is given is not written to."""
+
+    def __init__(self, *passes: pipelines.Pass) -> None:
+        super().__init__()
+        self._passes = passes
+
+    def apply(self, model: ModelWrapper) -> tuple[ModelWrapper, bool]:
+        return pipelines.rewrite(model, *self._passes), False
+
+
+class FoldTransposeIntoQuantInit(_Passes):
+    """Fold Transposes into quantized constants. Scale, zero point and bit width move with their axes."""
+
+    def __init__(self) -> None:
+        super().__init__(infer, fold_into_constant_quantizers)
+
+
+class NormalizeQuantParams(_Passes):
+    """Make quantizer parameters scalars or broadcastable tensors, and give operators and domains one spelling."""
+
+    def __init__(self) -> None:
+        super().__init__(infer, normalize_quant_parameters)
+
+
+class ConvertQDQToQuant(_Passes):
+    """Turn QuantizeLinear and DequantizeLinear, with any Cast or Clip between them, into Quant."""
+
+    def __init__(self) -> None:
+        super().__init__(infer, pipelines.import_qdq)
+
+
+class RemoveRedundantQuant(_Passes):
+    """Drop each quantizer that provably changes none of the values that reach it."""
+
+    def __init__(self) -> None:
+        super().__init__(infer, remove_redundant_quantizers)
+
+
+class RemoveDeadNodes(_Passes):
+    """Drop the nodes that no output depends on, dead cycles included."""
+
+    def __init__(self) -> None:
+        super().__init__(infer)
+
+
+class RemoveIdentityOps(_Passes):
+    """Drop the nodes that return an input exactly unchanged."""
+
+    def __init__(self) -> None:
+        super().__init__(infer, remove_identities)
+
+
+class RemoveConstantOutputs(_Passes):
+    """Drop the outputs that no input affects, such as the scale of a Brevitas QuantTensor, with their nodes."""
+
+    def __init__(self) -> None:
+        super().__init__(infer, remove_constant_outputs)
+
+
+class KeepOutputs(_Passes):
+    """Drop all outputs but the named ones, with their nodes. The others keep their order."""
+
+    def __init__(self, names: str | Iterable[str]) -> None:
+        super().__init__(functools.partial(keep_outputs, names=[names] if isinstance(names, str) else [*names]), infer)
+
+
+class ConvertQONNXtoFINN(_Passes):
+    """Turn quantized weights into integer tensors, and activation quantizers into MultiThreshold nodes.
+
+    `filter_function(model, node)` says whether to convert a Quant or BipolarQuant. By default, those of up to 8 bits are.
+    """
+
+    def __init__(self, filter_function: pipelines.QuantFilter | None = None) -> None:
+        super().__init__(functools.partial(pipelines.convert, quant_filter=filter_function))
+
+
+class PropagateScales(_Passes):
+    """Move scales and biases forward, so that layers work on integers. Quantizer nodes stay, with a scale of 1."""
+
+    def __init__(self) -> None:
+        super().__init__(pipelines.propagate_scales)
+
+
+class Streamline(_Passes):
+    """Take a converted model to integer Conv and MatMul layers with integer thresholds between them."""
+
+    def __init__(self) -> None:
+        super().__init__(pipelines.streamline)
+
+
+def cleanup_model(
+    model: ModelWrapper,
+    preserve_qnt_ops: bool = True,
+    override_inpsize: InputSize = None,
+    extract_conv_bias: bool = False,
+) -> ModelWrapper:
+    """A new model with static shapes, constants and weight Transposes folded, and qonnx's readable names.
+
+    `override_inpsize` is a batch size or the first input's shape. Without `preserve_qnt_ops`, quantized constants
+    become plain floats. `extract_conv_bias` moves each convolution's bias into an Add.
+    """
+    options = {"fold_quantizers": not preserve_qnt_ops, "split_bias": extract_conv_bias}
+    cleaned = pipelines.rewrite(model, functools.partial(pipelines.clean, input_size=override_inpsize, **options))
+    give_readable_names(cleaned.graph)
+    return cleaned
+
+
+def cleanup(
+    in_file: PathLike,
+    *,
+    out_file: PathLike | None = None,
+    preserve_qnt_ops: bool = True,
+    override_inpsize: InputSize = None,
+    extract_conv_bias: bool = False,
+) -> None:
+    """`cleanup_model` from file to file. The default output is NAME_clean.onnx."""
+    target = output_path(in_file, None, "clean") if out_file is None else out_file
+    save_model(cleanup_model(load_model(in_file), preserve_qnt_ops, override_inpsize, extract_conv_bias), target)
