@@ -23,15 +23,15 @@ from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.refusal import Refusal
 from qonnx_ext.passes.activations import convert_activations
 from qonnx_ext.passes.annotations import annotate_inputs
+from qonnx_ext.passes.constant_quantizers import fold_constant_quantizers, fold_into_constant_quantizers
 from qonnx_ext.passes.constants import fold_constants
 from qonnx_ext.passes.identities import remove_identities
-from qonnx_ext.passes.infer import compute_constants, infer, require_known_operators
+from qonnx_ext.ops.inference import compute_constants, infer, require_known_operators
 from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
 from qonnx_ext.passes.integer_constants import fold_offsets_into_thresholds, fold_signs_into_weights
 from qonnx_ext.passes.layers import extract_conv_biases, simplify_layers
 from qonnx_ext.passes.qdq import convert_qdq_to_quant, pair_up_qdq
 from qonnx_ext.passes.quant_parameters import normalize_quant_parameters
-from qonnx_ext.passes.constant_quantizers import fold_constant_quantizers, fold_into_constant_quantizers
 
 Pass = Callable[[Editor], object]
 QuantFilter = Callable[[ModelWrapper, onnx.NodeProto], bool]
@@ -68,7 +68,9 @@ def make_static(editor: Editor, input_size: InputSize = None) -> None:
     run(editor, fold_constants)
 
 
-def clean(editor: Editor, input_size: InputSize = None, fold_quantizers: bool = False, split_bias: bool = False) -> None:
+def clean(
+    editor: Editor, input_size: InputSize = None, fold_quantizers: bool = False, split_bias: bool = False
+) -> None:
     make_static(editor, input_size)
     run(editor, normalize_quant_parameters, fold_into_constant_quantizers)
     if split_bias:

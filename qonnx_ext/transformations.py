@@ -13,7 +13,7 @@ from qonnx_ext.graph.files import PathLike, load_model, output_path, save_model
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.passes.constant_quantizers import fold_into_constant_quantizers
 from qonnx_ext.passes.identities import remove_identities
-from qonnx_ext.passes.infer import infer
+from qonnx_ext.ops.inference import infer
 from qonnx_ext.passes.input_shapes import InputSize
 from qonnx_ext.passes.outputs import keep_outputs, remove_constant_outputs
 from qonnx_ext.passes.quant_parameters import normalize_quant_parameters
@@ -90,7 +90,7 @@ class KeepOutputs(_Passes):
 class ConvertQONNXtoFINN(_Passes):
     """Turn quantized weights into integer tensors, and activation quantizers into MultiThreshold nodes.
 
-    `filter_function(model, node)` says whether to convert a Quant or BipolarQuant. By default, those of up to 8 bits are.
+    `filter_function(model, node)` picks the Quant and BipolarQuant nodes to convert; by default, up to 8 bits.
     """
 
     def __init__(self, filter_function: pipelines.QuantFilter | None = None) -> None:
@@ -122,8 +122,8 @@ def cleanup_model(
     `override_inpsize` is a batch size or the first input's shape. Without `preserve_qnt_ops`, quantized constants
     become plain floats. `extract_conv_bias` moves each convolution's bias into an Add.
     """
-    options = {"fold_quantizers": not preserve_qnt_ops, "split_bias": extract_conv_bias}
-    cleaned = pipelines.rewrite(model, functools.partial(pipelines.clean, input_size=override_inpsize, **options))
+    options = (override_inpsize, not preserve_qnt_ops, extract_conv_bias)
+    cleaned = pipelines.rewrite(model, lambda editor: pipelines.clean(editor, *options))
     give_readable_names(cleaned.graph)
     return cleaned
 

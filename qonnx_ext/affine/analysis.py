@@ -48,7 +48,9 @@ class Analysis:
             cause = str(refusal) if isinstance(refusal, FloatInput) else f"{describe(node)} gives floats: {refusal}"
             for value in node.outputs:
                 # Only a custom operator's own annotation is trusted: stock qonnx infers false ones for the others.
-                self.forms[value] = self._start(value, cause) if node.domain else Form(value, None, distance=0, cause=cause)
+                self.forms[value] = (
+                    self._start(value, cause) if node.domain else Form(value, None, distance=0, cause=cause)
+                )
 
     def emit(self, op_type: str, inputs: Sequence[ir.Value], **options: Any) -> ir.Value:
         """Add a node of the ordinary graph, and visit it."""

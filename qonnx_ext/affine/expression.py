@@ -58,7 +58,7 @@ class Expression:
         operator = self.operator
         candidates = [[*x.bounds(low, high)] if isinstance(x, Expression) else [x] for x in self.operands]
         if len(ends := candidates[operator.turning_operand]) == 2:
-            ends += [np.clip(np.float32(turn), ends[0], ends[1]) for turn in operator.turns]
+            ends += [np.clip(np.array(turn, np.float32), ends[0], ends[1]) for turn in operator.turns]
         results = np.broadcast_arrays(*itertools.starmap(operator.function, itertools.product(*candidates)))
         return np.min(results, axis=0), np.max(results, axis=0)
 
@@ -81,17 +81,17 @@ class Expression:
         if self.operator not in (ADD, SUB, MUL, DIV, _SCALED):
             return None
         terms = [x.affine if isinstance(x, Expression) else (np.zeros(()), x.astype(np.float64)) for x in self.operands]
-        first, second = terms[:2]
-        if first is None or second is None:
+        linear = [term for term in terms if term is not None]
+        if len(linear) < len(terms):
             return None
-        (a, b), (c, d) = first, second
+        (a, b), (c, d), *offset = linear
         with np.errstate(all="ignore"):
             if self.operator in (ADD, SUB):
                 scale, bias = self.operator.function(a, c), self.operator.function(b, d)
             elif self.operator is DIV and not c.any():
                 scale, bias = a / d, b / d
             elif self.operator is not DIV and not (a.any() and c.any()):
-                scale, bias = a * d + c * b, b * d + (self.operands[2] if self.operator is _SCALED else 0)
+                scale, bias = a * d + c * b, b * d + (offset[0][1] if offset else 0)
             else:
                 return None
         return (shrink(scale), shrink(bias)) if np.isfinite(scale).all() and np.isfinite(bias).all() else None

@@ -25,7 +25,9 @@ def analyse_weights(editor: Editor) -> Analysis:
     analysis = Analysis(editor, WEIGHT_RULES)
     for node in editor.nodes():
         operands = inputs_of(node)
-        is_weight = [not is_constant(v) and v in analysis.forms and is_constant(analysis.forms[v].base) for v in operands]
+        is_weight = [
+            not is_constant(v) and v in analysis.forms and is_constant(analysis.forms[v].base) for v in operands
+        ]
         others_are_constant = all(weight or is_constant(v) for v, weight in zip(operands, is_weight))
         takes_activations = node.op_type in (*LAYERS, "Gather")
         if is_integer_quantizer(node) or (any(is_weight) and (others_are_constant or takes_activations)):

@@ -58,7 +58,7 @@ class Editor:
         return value
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = self._value("param", ir.Shape(tensor.shape.dims), tensor.dtype)
+        value = self._value("param", tuple(tensor.shape.numpy()), tensor.dtype)
         value.const_value = tensor
         self.graph.initializers.add(value)
         return value

@@ -43,7 +43,7 @@ def open_model(model: ModelWrapper) -> Editor:
     for value in graph.initializers.values():
         assert value.const_value is not None
         value.const_value = detached(value.const_value)
-        value.shape, value.dtype = ir.Shape(value.const_value.shape.dims), value.const_value.dtype
+        value.shape, value.dtype = ir.Shape(value.const_value.shape.numpy()), value.const_value.dtype
     _normalize_spelling(graph)
     _give_outputs_producers(editor)
     opened.ir_version = max(opened.ir_version, 4)  # before that, initializers had to be graph inputs

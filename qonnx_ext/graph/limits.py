@@ -5,3 +5,4 @@ MAX_FOLDED_ELEMENTS = 2**27  # by how much constant folding may grow a model in 
 MAX_THRESHOLDS = 2**24  # in one node
 MAX_SUBGRAPH_DEPTH = 16
 MIN_OPSET = 7  # older opsets broadcast by other rules
+MAX_VERIFIED_ELEMENTS = 2**27  # in all tensors of one run

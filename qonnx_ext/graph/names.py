@@ -38,6 +38,10 @@ def give_readable_names(graph: onnx.GraphProto) -> None:
         renames |= {name: f"{node.name}_param{i}" for i, name in enumerate(filter(constants.__contains__, node.input))}
     for stem, values in (("global_in", graph.input), ("global_out", graph.output)):
         renames |= {value.name: f"{stem}_{i}" if i else stem for i, value in enumerate(values)}
+    rename_tensors(graph, renames)
+
+
+def rename_tensors(graph: onnx.GraphProto, renames: Mapping[str, str]) -> None:
     _rename(graph, renames, set(renames.values()), NamePool(all_names(graph) | set(renames.values())))
 
 

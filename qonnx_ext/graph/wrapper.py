@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ class LinearModelWrapper(ModelWrapper):
             if node.op_type in COMMUTATIVE:
                 node.input[:] = sorted(node.input, key=constants.__contains__)
         _unshare_constants(graph)
+        _sort_tensors(graph)
         return self
 
 
@@ -57,6 +59,15 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
     if order != list(range(len(nodes))):
         del graph.node[:]
         graph.node.extend(nodes[index] for index in order)
+
+
+def _sort_tensors(graph: onnx.GraphProto) -> None:
+    """By first use, so that equal graphs are equal byte for byte."""
+    names = dict.fromkeys(name for node in graph.node for name in (*reads(node), *node.output))
+    positions = defaultdict(int, zip(names, range(len(names))))
+    graph.initializer.sort(key=lambda tensor: positions[tensor.name])
+    graph.value_info.sort(key=lambda value: positions[value.name])
+    graph.quantization_annotation.sort(key=lambda annotation: positions[annotation.tensor_name])
 
 
 def _unshare_constants(graph: onnx.GraphProto) -> None:

@@ -19,7 +19,7 @@ from qonnx_ext.graph.values import (
     is_constant,
     optional_input,
 )
-from qonnx_ext.ops.arrays import along, fits, is_whole, shrink
+from qonnx_ext.ops.arrays import along, is_whole, shrink
 from qonnx_ext.ops.qdq import integer_type_range, is_qdq, qdq_parameters, trace_levels
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.refusal import Refusal

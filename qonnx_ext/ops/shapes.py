@@ -133,12 +133,17 @@ def _check_what_onnx_does_not(node: ir.Node, result: ir.Shape | None) -> None:
     output = result.numpy()
     valid = min(output, default=0) >= 0
     if node.op_type in ("Reshape", "Transpose"):
-        valid = math.prod(shapes[0]) == math.prod(output) and (node.op_type == "Reshape" or len(output) == len(shapes[0]))
+        valid = math.prod(shapes[0]) == math.prod(output) and (
+            node.op_type == "Reshape" or len(output) == len(shapes[0])
+        )
     elif node.op_type in ("Conv", "ConvTranspose"):
         data, weights, groups = shapes[0], shapes[1], attribute(node, "group", 1)
         valid &= len(data) == len(weights) > 2 and groups > 0 and weights[0] % groups == 0
         valid = valid and data[1] == (weights[1] * groups if node.op_type == "Conv" else weights[0])
-        valid &= tuple(attribute(node, "kernel_shape", weights[2:])) == weights[2:] and shapes[2:] in ([], [output[1:2]])
+        valid &= tuple(attribute(node, "kernel_shape", weights[2:])) == weights[2:] and shapes[2:] in (
+            [],
+            [output[1:2]],
+        )
     elif node.op_type == "BatchNormalization":
         valid = len(output) > 1 and all(shape == output[1:2] for shape in shapes[1:])
     if not valid:

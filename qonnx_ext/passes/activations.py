@@ -56,7 +56,9 @@ def _thresholded(editor: Editor, quantizer: Quantizer, levels: Range) -> ir.Valu
 
     def reached(x: np.ndarray) -> np.ndarray:
         level = quantizer.level(activation(x))
-        return (np.where(falls, ends - level, level) if falls.any() else level) >= targets.reshape(-1, *[1] * len(shape))
+        return (np.where(falls, ends - level, level) if falls.any() else level) >= targets.reshape(
+            -1, *[1] * len(shape)
+        )
 
     found = first_reaching(reached, (len(targets), *channels.parameter_shape), None)
     stairs = Staircase(np.sort(found.reshape(len(targets), -1).T, axis=1), levels.min, channels, levels.bipolar)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import numbers
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -52,7 +53,7 @@ def _is_open(dim: object) -> bool:
 def _parse(size: InputSize) -> int | Shape | None:
     if size is None:
         return None
-    parsed: object = size
+    parsed: Any = size
     if isinstance(size, str):
         try:
             parsed = ast.literal_eval(size.strip())

@@ -97,7 +97,7 @@ def _covering(levels: Range, allow_narrow: bool) -> Range:
 def _quant(editor: Editor, x: ir.Value, scale: np.ndarray, zero_point: np.ndarray, levels: Range) -> ir.Value:
     covering = _covering(levels, allow_narrow=True)
     narrow = covering.max - covering.min < 2**levels.bits - 1
-    inputs = [x, *map(editor.constant, (scale, zero_point, levels.bits))]
+    inputs = [x, editor.constant(scale), editor.constant(zero_point), editor.constant(levels.bits)]
     signed = int(levels.min < 0)
     return editor.add("Quant", inputs, domain=QONNX_DOMAIN, signed=signed, narrow=int(narrow), rounding_mode="ROUND")
 

@@ -41,7 +41,8 @@ def _follow(node: ir.Node, grids: dict[ir.Value, Quantizer]) -> None:
             scale, zero_point = (move_parameter(node, p, index) for p in (grid.scale, grid.zero_point))
             grids[output] = replace(grid, scale=scale, zero_point=zero_point)
     elif is_op(node, "MaxPool", "GlobalMaxPool") and shape is not None:
-        if varying_axes(grid.scale, len(shape)) | varying_axes(grid.zero_point, len(shape)) <= {0, 1}:
+        axes = varying_axes(grid.scale, len(shape)) | varying_axes(grid.zero_point, len(shape))
+        if axes <= {0, 1}:
             grids[node.outputs[0]] = grid
 
 

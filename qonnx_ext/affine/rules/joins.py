@@ -70,7 +70,9 @@ def _ordered_sum(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) ->
     scales = _pairs(a.scale, b.scale)
     rows = []
     for scale_a, scale_b in scales.reshape(-1, 2).tolist():
-        p, q, exact = simplest_fraction(scale_a / scale_b, max(a.range.max - a.range.min, 1)) if scale_b else (1, 0, True)
+        p, q, exact = (
+            simplest_fraction(scale_a / scale_b, max(a.range.max - a.range.min, 1)) if scale_b else (1, 0, True)
+        )
         unit = scale_b / q if q else scale_a
         if unit < 0:
             p, q, unit = -p, -q, -unit
@@ -100,7 +102,9 @@ def _pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return pairs
 
 
-def _weighted_sum(analysis: Analysis, node: ir.Node, a: Integers, p: np.ndarray, b: Integers, q: np.ndarray) -> Integers:
+def _weighted_sum(
+    analysis: Analysis, node: ir.Node, a: Integers, p: np.ndarray, b: Integers, q: np.ndarray
+) -> Integers:
     op_type = "Sub" if (q < 0).all() else "Add"
     a, b = analysis.with_constant("Mul", a, p), analysis.with_constant("Mul", b, -q if op_type == "Sub" else q)
     bounds = a.range + b.range if op_type == "Add" else difference_range(a, b)
@@ -124,7 +128,9 @@ def difference_range(a: Integers, b: Integers) -> Range:
             steps = np.take_along_axis(steps, order, axis=1)
             settled = np.append(steps[:, 1:] > steps[:, :-1], np.ones((rows, 1), bool), axis=1)
             found = np.append(levels[settled], 0) + up.lowest - down.lowest
-            return Range.between(max(found.min(), a.range.min - b.range.max), min(found.max(), a.range.max - b.range.min))
+            return Range.between(
+                max(found.min(), a.range.min - b.range.max), min(found.max(), a.range.max - b.range.min)
+            )
     return Range.between(a.range.low - b.range.high, a.range.high - b.range.low)
 
 
@@ -167,6 +173,8 @@ def _extended(expression: Expression, axis: int, shape: tuple[int, ...], start: 
 
     def extend(constant: np.ndarray) -> np.ndarray:
         constant = with_rank(constant, len(shape))
-        return constant.take(np.arange(shape[axis]) - start, axis, mode="clip") if constant.shape[axis] > 1 else constant
+        return (
+            constant.take(np.arange(shape[axis]) - start, axis, mode="clip") if constant.shape[axis] > 1 else constant
+        )
 
     return expression.mapped(extend)

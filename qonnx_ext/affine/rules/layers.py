@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.affine.analysis import Analysis
+from qonnx_ext.affine.expression import scaled
 from qonnx_ext.affine.form import Form, Integers
 from qonnx_ext.affine.ratios import whole_quotient
 from qonnx_ext.affine.rules.joins import without_bias
@@ -69,7 +70,9 @@ def _integer_layer(
     negative = view.sum(axis=(2, 3), dtype=np.float64) - positive
     # With zero among the inputs, the bounds also hold for padding and for partial sums.
     low, high = min(operand.range.min, 0), max(operand.range.max, 0)
-    bounds = Range(shape.per_channel(positive * low + negative * high), shape.per_channel(positive * high + negative * low))
+    bounds = Range(
+        shape.per_channel(positive * low + negative * high), shape.per_channel(positive * high + negative * low)
+    )
     return analysis.result(shape.node, analysis.on_bases(shape.node, operand.base, weights)[0], bounds, scale, bias)
 
 
@@ -85,13 +88,17 @@ def _bias_through(shape: Layer, weights: np.ndarray, operand: Integers) -> np.nd
     return shrink(kernel_of(shape.node)([everywhere, weights])[0].astype(np.float64))
 
 
-def _split_by_scale(analysis: Analysis, shape: Layer, operand: Integers, view: np.ndarray, bias: np.ndarray) -> list[Form]:
+def _split_by_scale(
+    analysis: Analysis, shape: Layer, operand: Integers, view: np.ndarray, bias: np.ndarray
+) -> list[Form]:
     """One layer per distinct scale, and the sum of their results."""
     editor, node = analysis.editor, shape.node
     scales = shape.of_inputs(operand.scale)
     magnitudes = np.unique(np.abs(scales[scales != 0]))
     concat = produced_by(operand.base, "Concat")
-    by_branch = concat is not None and shape.groups == 1 and attribute(concat, "axis") % shape.rank == shape.channel_axis
+    by_branch = (
+        concat is not None and shape.groups == 1 and attribute(concat, "axis") % shape.rank == shape.channel_axis
+    )
     branches = inputs_of(concat) if concat and by_branch else [operand.base]
     if len(magnitudes) > min(max(len(branches), 2), _MAX_BRANCHES):
         raise Refusal(f"it sums over channels with {len(magnitudes)} different scales")
@@ -124,9 +131,7 @@ def _concatenated(analysis: Analysis, branches: list[ir.Value], axis: int) -> ir
 def _times(analysis: Analysis, value: ir.Value, scale: np.ndarray) -> ir.Value:
     """A float32 Mul whose form keeps the unrounded scale."""
     product = analysis.editor.add("Mul", [value, analysis.editor.constant(scale)])
-    bounds = analysis.form(value).range
-    assert bounds is not None and (producer := product.producer()) is not None
-    analysis.forms[product] = replace(analysis.result(producer, value, bounds, scale)[0], distance=1)
+    analysis.forms[product] = replace(analysis.form(value), expression=scaled(scale), distance=1)
     return product
 
 

@@ -64,5 +64,7 @@ def _constant_padding(analysis: Analysis, node: ir.Node) -> list[Form]:
     elif given is None:
         base = analysis.editor.copy(node, [shifted.base], value=0.0)[0]
     else:
-        base = analysis.editor.copy(node, [shifted.base, node.inputs[1], analysis.editor.constant(0), *node.inputs[3:]])[0]
+        base = analysis.editor.copy(
+            node, [shifted.base, node.inputs[1], analysis.editor.constant(0), *node.inputs[3:]]
+        )[0]
     return analysis.result(node, base, shifted.range.hull().with_zero(), operand.scale, fill)

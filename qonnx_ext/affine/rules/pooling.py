@@ -70,7 +70,9 @@ def average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
         operand = analysis.centered(operand) or operand
     shape = shape_of(operand.base)
     ones = analysis.editor.constant(np.ones((shape[1], 1, *window.kernel)), datatype="BINARY")
-    base = analysis.editor.add("Conv", [operand.base, ones], shape_of(node.outputs[0]), group=shape[1], **window.attributes)
+    base = analysis.editor.add(
+        "Conv", [operand.base, ones], shape_of(node.outputs[0]), group=shape[1], **window.attributes
+    )
     # Padding and ceil_mode give each position a divisor of its own; the operator itself tells which.
     inside = window.inputs_per_output(shape[2:])
     share = kernel_of(node)([np.ones((1, 1, *shape[2:]), np.float32)])[0]

@@ -68,7 +68,9 @@ def _absorb(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) ->
 def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) -> Integers:
     """SiLU, GELU and the like: one staircase counts the steps up, another the steps down."""
     assert form.range is not None
-    start, rises, falls = rises_and_falls(form.expression.mapped(stairs.channels.flatten), stairs.thresholds, form.range)
+    start, rises, falls = rises_and_falls(
+        form.expression.mapped(stairs.channels.flatten), stairs.thresholds, form.range
+    )
     if rises.shape[1] == 0 and falls.shape[1] == 0:
         rises = np.full((len(start), 1), np.inf, np.float32)
     # Channels start at different levels: give each as many steps that are always taken.

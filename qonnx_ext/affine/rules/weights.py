@@ -89,7 +89,9 @@ def _product_scale(analysis: Analysis, node: ir.Node, operands: list[ir.Value], 
     return product_scale(scales[0], shape_of(operands[0]), scales[1], shape_of(operands[1]))
 
 
-def _convolution_scale(analysis: Analysis, node: ir.Node, operands: list[ir.Value], scales: list[np.ndarray]) -> np.ndarray:
+def _convolution_scale(
+    analysis: Analysis, node: ir.Node, operands: list[ir.Value], scales: list[np.ndarray]
+) -> np.ndarray:
     if scales[1].ndim == 0:
         return scales[1]
     layer = Layer(node)
@@ -99,5 +101,7 @@ def _convolution_scale(analysis: Analysis, node: ir.Node, operands: list[ir.Valu
         return layer.per_channel(full[:, :, 0, 0])
     if not axes <= {0, 2}:
         raise Refusal("the scale of its weights varies both within and between the sums")
-    operands[0] = analysis.editor.add("Mul", [operands[0], analysis.editor.constant(layer.per_channel(full[:, 0, :, 0]))])
+    operands[0] = analysis.editor.add(
+        "Mul", [operands[0], analysis.editor.constant(layer.per_channel(full[:, 0, :, 0]))]
+    )
     return np.ones(())

@@ -27,7 +27,9 @@ def require_known_operators(editor: Editor) -> None:
     for node in editor.graph:
         if not is_known_operator(node):
             where = f"no custom operator is registered for it in domain {node.domain!r}"
-            raise ModelError(f"{describe(node)} is not supported: {where if node.domain else 'ONNX does not define it'}")
+            raise ModelError(
+                f"{describe(node)} is not supported: {where if node.domain else 'ONNX does not define it'}"
+            )
 
 
 def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> None:
@@ -49,7 +51,7 @@ def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> N
         if node.op_type == "Constant" and isinstance(tensor := attribute(node, "value"), ir.TensorProtocol):
             output = node.outputs[0]
             output.const_value = detached(tensor)
-            output.dtype, output.shape = tensor.dtype, ir.Shape(tensor.shape.dims)
+            output.dtype, output.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
             continue
         for value, (kind, shape) in zip(node.outputs, inference(node)):
             value.type, value.shape = kind or value.type, _merged(shape, value.shape)

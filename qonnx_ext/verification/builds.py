@@ -1,0 +1,72 @@
+"""Walking the intermediate models of a FINN build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.files import load_model
+from qonnx_ext.graph.names import NamePool, rename_tensors
+from qonnx_ext.graph.structure import all_names
+from qonnx_ext.ops.runtime import custom_op
+from qonnx_ext.verification.report import Report
+
+_PARTITIONING = "step_create_dataflow_partition"
+_STOCK_ORDER = ("qonnx_to_finn", "tidy_up", "streamline", "convert_to_hw", "minimize_bit_width_initial")
+
+
+def walk_build(folder: Path, check: Callable[[ModelWrapper], Report]) -> Report:
+    """Check each step's model up to the partitioning. Later ones need a simulator to run."""
+    models = folder / "intermediate_models" if (folder / "intermediate_models").is_dir() else folder
+    report = None
+    for step in _steps(models):
+        model = load_model(models / ("dataflow_parent.onnx" if step == _PARTITIONING else f"{step}.onnx"))
+        _inline_partitions(model.graph, models)
+        missing = [node.op_type for node in model.graph.node if node.domain.startswith("finn.") and not custom_op(node, 1)]
+        if missing and report is not None:
+            report.warnings.append(f"{step} and later steps are not checked: {missing[0]} needs FINN to be installed")
+            break
+        report = check(model)
+        report.step = step
+        if not report:
+            break
+    if report is None:
+        raise ModelError(f"{str(folder)!r} is a folder without the intermediate models of a FINN build")
+    return report
+
+
+def _steps(models: Path) -> list[str]:
+    """FINN's own steps in their order, with custom ones put in by the time at which they were written."""
+    written = {
+        path.stem: path.stat().st_mtime_ns
+        for path in models.glob("*.onnx")
+        if path.is_file() and path.stem != "dataflow_parent" and not path.stem.startswith("verify_")
+    }
+    stock = [step for step in (*(f"step_{name}" for name in _STOCK_ORDER), _PARTITIONING) if step in written]
+    steps = list(stock)
+    for step in sorted(set(written) - set(stock), key=lambda name: (written[name], name)):
+        later = next((other for other in stock if written[other] > written[step]), None)
+        steps.insert(len(steps) if later is None else steps.index(later), step)
+    return steps[: steps.index(_PARTITIONING) + 1] if _PARTITIONING in steps else steps
+
+
+def _inline_partitions(graph: onnx.GraphProto, models: Path) -> None:
+    """So that a fault is located inside the partition. Its file is looked for in this folder, which may have moved."""
+    for index in reversed([i for i, node in enumerate(graph.node) if node.op_type == "StreamingDataflowPartition"]):
+        node = graph.node[index]
+        recorded = next((found.s.decode() for found in node.attribute if found.name == "model"), "")
+        child = load_model(models / "supported_op_partitions" / Path(recorded).name).graph
+        pool = NamePool(all_names(graph))
+        interface = dict(zip([value.name for value in child.input], node.input))
+        interface |= dict(zip([value.name for value in child.output], node.output))
+        rename_tensors(child, {name: interface.get(name) or pool.fresh(name) for name in sorted(all_names(child))})
+        graph.initializer.extend(child.initializer)
+        graph.value_info.extend(child.value_info)
+        graph.quantization_annotation.extend(child.quantization_annotation)
+        following = list(graph.node[index + 1 :])
+        del graph.node[index:]
+        graph.node.extend([*child.node, *following])

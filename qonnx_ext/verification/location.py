@@ -1,0 +1,92 @@
+"""The first node of the second model that goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.values import is_op
+from qonnx_ext.verification.alignment import layouts, rearranged
+from qonnx_ext.verification.comparison import Comparison, Difference, Run
+from qonnx_ext.verification.report import Divergence
+
+_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+_NODES_EXAMINED = 64
+_EQUAL = 1e-5  # of a tensor's largest value; this only picks the culprit, once noise bounds have found a fault
+
+
+def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Divergence:
+    """Take the first wrong site or output, then look at the nodes since the last sites that were right."""
+    before, after, links = comparison.before, comparison.after, comparison.links
+    leading_to_fault = after.upstream(failed.wrong_outputs) if failed.wrong_outputs else after.nodes
+    differences = failed.wrong_outputs | failed.wrong_sites
+    first = next((v for node in leading_to_fault for v in node.outputs if v in differences), next(iter(differences)))
+    reference = links[first].reference.value if first in failed.wrong_sites else before.outputs[after.outputs.index(first)]
+    right = {value for value in links if value is not first}
+    suspects = after.upstream([first], stop=right)[:_NODES_EXAMINED]
+    nearby = before.upstream([reference], stop={links[value].reference.value for value in right} - {reference})
+    counterparts = [v for node in nearby[:_NODES_EXAMINED] for v in (*before.reads[node], *node.outputs)]
+    counterparts = [value for value in dict.fromkeys(counterparts) if value in before.varying]
+
+    closest = {node: _closest(failed, node.outputs[0], counterparts) for node in suspects}
+    equal = [node.outputs[0] for node, found in closest.items() if found and not found.share and first not in node.outputs]
+    cleared = set(after.upstream(equal, stop=right))
+    suspects = [node for node in suspects if node not in cleared]
+    runs = list(dict.fromkeys([failed, *others]))
+    culprit, difference = first.producer(), differences[first]
+    for node in suspects:
+        output = node.outputs[0]
+        found = None if output is first and first in failed.wrong_sites else closest[node]
+        if is_op(node, *_LAYERS) or node.op_type.startswith(("MVAU", "VVAU")):
+            found = None if output in comparison.after_sites else _unexplained_by_scaling(runs, output, counterparts)
+        if found is None and output in comparison.after_sites and output not in links:
+            found = differences[first]
+        if found is not None and found.share:
+            culprit, difference = node, found
+            break
+    assert culprit is not None
+    return Divergence(
+        node=culprit.name or origin_of(culprit),
+        op_type=culprit.op_type,
+        origin=origin_of(culprit),
+        tensor=culprit.outputs[0].name or "",
+        wrong_share=difference.share,
+        largest_error=difference.largest,
+        suspects=tuple(node.name or origin_of(node) for node in suspects),
+    )
+
+
+def _closest(run: Run, value: ir.Value, counterparts: Sequence[ir.Value]) -> Difference | None:
+    """The difference from a tensor of the reference that this one is evidently meant to equal, if there is one."""
+    have = run.after[value].astype(np.float64)
+    size, flat = np.abs(have).max(initial=0), have.reshape(-1)
+    found = []
+    for counterpart in counterparts if size else ():
+        for layout in layouts(run.before[counterpart].shape, have.shape):
+            errors = flat - rearranged(run.before[counterpart], layout)
+            wrong = ~(np.abs(errors) <= _EQUAL * size)
+            if not wrong.any():
+                return Difference(0.0, 0.0)
+            if np.abs(errors).max() <= 0.05 * size or wrong[flat != 0].mean() <= 0.7:
+                found.append(Difference.where(wrong, errors))
+    return min(found, key=lambda difference: (difference.share, difference.largest), default=None)
+
+
+def _unexplained_by_scaling(runs: Sequence[Run], value: ir.Value, counterparts: Sequence[ir.Value]) -> Difference | None:
+    """Streamlining rescales a layer's result, so over the samples each element must lie on a line with the reference's."""
+    have = np.stack([run.after[value].reshape(-1) for run in runs]).astype(np.float64)
+    have -= have.mean(axis=0)
+    found = []
+    for counterpart in counterparts:
+        for layout in layouts(runs[0].before[counterpart].shape, runs[0].after[value].shape):
+            want = np.stack([rearranged(run.before[counterpart], layout) for run in runs]).astype(np.float64)
+            want -= want.mean(axis=0)
+            slope = np.nan_to_num((have * want).sum(axis=0) / np.square(want).sum(axis=0))
+            errors = np.abs(have - slope * want).max(axis=0)
+            wrong = errors > 10 * _EQUAL * np.abs(have).max()
+            found.append(Difference.where(wrong, errors) if wrong.any() else Difference(0.0, 0.0))
+    best = min(found, key=lambda difference: difference.share, default=None)
+    return best if best and best.share else None

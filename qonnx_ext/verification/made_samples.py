@@ -1,0 +1,165 @@
+"""Seeded samples that matter: valid for each input, spanning its first quantizer, and on and beside the steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+from qonnx.core.datatype import DataType
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.values import attribute, datatype_of, input_of, is_op, shape_of, static_shape
+from qonnx_ext.ops.movement import is_movement
+from qonnx_ext.ops.ranges import Range
+from qonnx_ext.verification.program import Program, Trace
+from qonnx_ext.verification.sites import Site
+
+_MAX_NODES_TO_QUANTIZER = 32
+
+
+class SampleMaker:
+    def __init__(self, program: Program, sites: Mapping[ir.Value, Site], seed: int) -> None:
+        self._program = program
+        self._random = np.random.default_rng(seed)
+        self._count = 0
+        self._makers: list[Callable[[int], np.ndarray]] = []
+        for value in program.inputs:
+            if value.dtype is None or value.dtype.numpy().kind not in "biuf":
+                raise ModelError(f"input {value.name!r} has type {value.type}, for which no samples can be made")
+            maker = _discrete_maker(value, self._random) or _FloatMaker(program, value, sites, self._random)
+            self._makers.append(maker)
+
+    def __call__(self) -> list[np.ndarray]:
+        self._count += 1
+        arrays = zip(self._program.inputs, (maker(self._count - 1) for maker in self._makers))
+        return [np.asarray(data, value.dtype.numpy() if value.dtype else None) for value, data in arrays]
+
+    def near(self, sample: list[np.ndarray]) -> list[np.ndarray]:
+        """This sample, with a few of its elements drawn anew."""
+        share = 2 ** self._random.uniform(-7, -1)
+        return [np.where(self._random.random(old.shape) < share, new, old) for old, new in zip(sample, self())]
+
+
+def _discrete_maker(value: ir.Value, random: np.random.Generator) -> Callable[[int], np.ndarray] | None:
+    """For integer and fixed-point inputs."""
+    name, step = datatype_of(value) or "", 1.0
+    bounds = Range.of_datatype(name) or Range.of_datatype(value.dtype.name if value.dtype else None)
+    if name.startswith("FIXED"):
+        step = DataType[name].scale_factor()
+        bounds = Range.between(DataType[name].min() / step, DataType[name].max() / step)
+    if (rows := _rows_indexed(value)) is not None:
+        bounds = Range.between(0, min(rows - 1, bounds.max if bounds else rows))
+    elif bounds is not None and bounds.bits > 24:  # such a type says nothing about the values
+        bounds = Range.between(max(bounds.min, -255), 255)
+    if bounds is None:
+        return None
+    low, high, bipolar, shape = bounds.min, bounds.max, bounds.bipolar, shape_of(value)
+
+    def make(kind: int) -> np.ndarray:
+        if bipolar:
+            return random.choice([-1, 1], shape)
+        shrink = 4 ** (kind % 8 - 5) if kind % 8 > 5 and rows is None else 1
+        return random.integers(low // shrink, -(-high // shrink), shape, endpoint=True) * step
+
+    return make
+
+
+def _rows_indexed(value: ir.Value) -> int | None:
+    """The length of the shortest axis that this input indexes."""
+    sizes, pending, seen = [], [value], {value}
+    while pending:
+        for reader, position in pending.pop().uses():
+            if is_op(reader, "Gather", "GatherElements") and position == 1:
+                shape = static_shape(input_of(reader))
+                sizes += [shape[attribute(reader, "axis", 0)]] if shape else []
+            elif is_op(reader, "Cast", "Concat") or (position == 0 and is_movement(reader)):
+                pending += [output for output in reader.outputs if output not in seen]
+                seen.update(reader.outputs)
+    return min(sizes, default=None)
+
+
+class _FloatMaker:
+    """Cycles through kinds of samples, sized to the first quantizer that the input reaches."""
+
+    def __init__(self, program: Program, value: ir.Value, sites: Mapping[ir.Value, Site], random: np.random.Generator):
+        self._program, self._value, self._random, self._shape = program, value, random, shape_of(value)
+        self._paths = _first_sites(program, value, sites)
+        self._sizes = [self._spanning_size(*path) for path in self._paths] or [1.0]
+        self._steps: dict[int, list[np.ndarray]] = {}
+
+    def __call__(self, count: int) -> np.ndarray:
+        random, shape, kind = self._random, self._shape, count % 8
+        which = count // 8 % len(self._sizes)
+        size, normal = self._sizes[which], random.standard_normal(shape)
+        if kind == 1 and self._paths:
+            return self._at_steps(which)
+        if kind == 2:  # few binary digits, which puts sums on ties further in
+            grid = 2.0 ** (round(math.log2(size)) - random.integers(1, 7))
+            return np.rint(normal * size / grid) * grid
+        if kind == 3:
+            return normal * size * 10 ** random.uniform(-3.5, -0.5)
+        if kind == 4:
+            return random.uniform(0, 3 * size, shape)
+        if kind == 5:  # offsets along the axes, which pooling does not average away
+            offsets = (random.standard_normal([n if random.random() < 0.5 else 1 for n in shape]) for _ in range(3))
+            return sum(offsets, normal) * size * 0.6
+        return normal * size * (1 if kind == 0 else 2 ** random.uniform(-1, 2))
+
+    def _levels(self, site: Site, path: list[ir.Node], data: np.ndarray) -> np.ndarray:
+        blanks = [np.zeros(shape_of(v), v.dtype.numpy() if v.dtype else None) for v in self._program.inputs]
+        trace = Trace(self._program, blanks)
+        trace[self._value] = np.asarray(data, trace[self._value].dtype)
+        for node in path:
+            trace.update(zip(node.outputs, self._program.call(node, [trace[v] for v in self._program.reads[node]])))
+        return site.levels(trace[site.value])
+
+    def _spanning_size(self, site: Site, path: list[ir.Node]) -> float:
+        """The power of two at which normal samples spread most evenly over the levels; near 1 if it hardly matters."""
+        draws = self._random.standard_normal((min(8, 1 + 256 // math.prod(self._shape)), *self._shape))
+
+        def score(exponent: int) -> float:
+            levels = [self._levels(site, path, draw * 2.0**exponent) for draw in draws]
+            shares = np.unique(levels, return_counts=True)[1] / np.size(levels)
+            return float(-(shares * np.log2(shares)).sum()) - 0.03 * abs(exponent)
+
+        coarse = max(range(-18, 19, 3), key=score)
+        return 2.0 ** max(range(coarse - 2, coarse + 3), key=score)
+
+    def _at_steps(self, which: int) -> np.ndarray:
+        """Each element on a step, just beside it, or on the nearest round number, which is where exact ties are."""
+        if which not in self._steps:
+            self._steps[which] = [self._bisected(which) for _ in range(min(8, 1 + 512 // math.prod(self._shape)))]
+        pool = np.concatenate(self._steps[which])
+        return np.take_along_axis(pool, self._random.integers(len(pool), size=(1, *self._shape)), axis=0)[0]
+
+    def _bisected(self, which: int) -> np.ndarray:
+        site, path = self._paths[which]
+        low, high = (self._random.standard_normal((2, *self._shape)) * 1.5 * self._sizes[which]).astype(np.float32)
+        sources = np.arange(low.size, dtype=np.float32).reshape(self._shape)
+        for node in filter(is_movement, path):
+            if static_shape(input_of(node)) == sources.shape and set(node.inputs[1:]).isdisjoint(self._program.varying):
+                trace = Trace(self._program, ())
+                sources = self._program.call(node, [sources, *(trace[v] for v in self._program.reads[node][1:])])[0]
+        start = self._levels(site, path, low)
+        for _ in range(32 if sources.size == start.size else 0):
+            middle = (low + high) / 2
+            has_stepped = np.zeros(low.size, bool)
+            has_stepped[sources.reshape(-1).astype(int)] = (self._levels(site, path, middle) != start).reshape(-1)
+            has_stepped = has_stepped.reshape(self._shape)
+            low, high = np.where(has_stepped, low, middle), np.where(has_stepped, middle, high)
+        grid = self._sizes[which] / 2**12
+        return np.stack([low, high, np.rint(high / grid) * grid])
+
+
+def _first_sites(program: Program, value: ir.Value, sites: Mapping[ir.Value, Site]) -> list[tuple[Site, list[ir.Node]]]:
+    """The sites that the input reaches first, each with the nodes that compute it."""
+    found, queue = [], [value]
+    for tensor in queue:
+        if tensor in sites:
+            found.append((sites[tensor], program.upstream([tensor])))
+        elif len(queue) < _MAX_NODES_TO_QUANTIZER:
+            readers = [reader for reader, _ in tensor.uses() if reader in program.position]
+            queue += [v for v in dict.fromkeys(v for reader in readers for v in reader.outputs) if v not in queue]
+    return [(site, path) for site, path in found if len(path) <= _MAX_NODES_TO_QUANTIZER][:4]
