@@ -12,7 +12,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.affine.analysis import Analysis, NoRule
 from qonnx_ext.affine.form import FloatInput
 from qonnx_ext.affine.rules.quantizers import reachable_levels
-from qonnx_ext.affine.sweep import analyse_activations, analyse_weights, annotate, commit
+from qonnx_ext.affine.sweep import analyse_activations, analyse_corrections, analyse_weights, annotate, commit
 from qonnx_ext.errors import ModelWarning
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
@@ -26,6 +26,9 @@ from qonnx_ext.passes.annotations import annotate_inputs
 from qonnx_ext.passes.constant_quantizers import fold_constant_quantizers, fold_into_constant_quantizers
 from qonnx_ext.passes.constants import fold_constants
 from qonnx_ext.passes.identities import remove_identities
+from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.lowering import lower_to_streams
+from qonnx_ext.lowering.bipolar import encode_bipolar_streams
 from qonnx_ext.ops.inference import compute_constants, infer, require_known_operators
 from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
 from qonnx_ext.passes.integer_constants import fold_offsets_into_thresholds, fold_signs_into_weights
@@ -84,17 +87,18 @@ def import_qdq(editor: Editor) -> None:
     run(editor, pair_up_qdq, convert_qdq_to_quant)
 
 
-def fold_weights(editor: Editor) -> Analysis:
+def fold_weights(editor: Editor, inspect: Callable[[Analysis], None] | None = None) -> None:
     """Layers become plain Conv and MatMul nodes on integer weights, followed by their scale and bias."""
     run(editor, pair_up_qdq, simplify_layers, _fold_new_constants)
     analysis = analyse_weights(editor)
+    if inspect:
+        inspect(analysis)
     for node, refusal in analysis.refusals.items():
         if node.op_type in LAYERS:
             editor.note(node, f"keeps float weights: {refusal}")
     commit(analysis)
     annotate(analysis)
     run(editor, _fold_new_constants)
-    return analysis
 
 
 def convert(editor: Editor, max_bits: int = DEFAULT_MAX_BITS, quant_filter: QuantFilter | None = None) -> None:
@@ -120,15 +124,35 @@ def convert(editor: Editor, max_bits: int = DEFAULT_MAX_BITS, quant_filter: Quan
 
 
 def streamline(editor: Editor) -> None:
-    analysis = propagate_scales(editor)
+    make_static(editor)
+    prepare_sweep(editor)
+    fold_offsets_into_thresholds(editor, {}, extra_bits=0)  # stock conversion leaves a signed quantizer's bias outside
+    editor.sweep()
+    analysis = _sweep(editor)
     ranges = {value: form.range for value, form in analysis.forms.items() if form.base is value and form.range}
     fold_offsets_into_thresholds(editor, ranges, extra_bits=1)
     editor.sweep()
     run(editor, fold_signs_into_weights, remove_identities, annotate_inputs)
 
 
-def propagate_scales(editor: Editor) -> Analysis:
+def lower(editor: Editor, fuses_thresholds: bool = True) -> dict[str, str]:
+    """For a streamlined graph. Returns why nodes could not be lowered, by origin."""
+    refusals = {origin_of(node): reason for node, reason in lower_to_streams(editor).items()}
+    editor.sweep()
+    if encode_bipolar_streams(editor, fuses_thresholds):
+        analysis = analyse_corrections(editor)
+        commit(analysis)
+        annotate(analysis)
+    return refusals
+
+
+def propagate_scales(editor: Editor) -> None:
+    make_static(editor)
     prepare_sweep(editor)
+    _sweep(editor)
+
+
+def _sweep(editor: Editor) -> Analysis:
     analysis = analyse_activations(editor)
     for node, refusal in analysis.refusals.items():
         if not isinstance(refusal, (FloatInput, NoRule)) and _reads_integers(analysis, node):
@@ -138,12 +162,10 @@ def propagate_scales(editor: Editor) -> Analysis:
     return analysis
 
 
-def prepare_sweep(editor: Editor) -> Analysis:
-    """Returns what was found out about the weights."""
-    make_static(editor)
-    weights = fold_weights(editor)
-    run(editor, convert_qdq_to_quant, lambda editor: fold_offsets_into_thresholds(editor, {}, extra_bits=0))
-    return weights
+def prepare_sweep(editor: Editor, inspect_weights: Callable[[Analysis], None] | None = None) -> None:
+    """For a static graph."""
+    fold_weights(editor, inspect_weights)
+    run(editor, convert_qdq_to_quant)
 
 
 def _reads_integers(analysis: Analysis, node: ir.Node) -> bool:

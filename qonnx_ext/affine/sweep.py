@@ -8,7 +8,7 @@ from qonnx_ext.affine.analysis import Analysis
 from qonnx_ext.affine.form import Form
 from qonnx_ext.affine.rules import ACTIVATION_RULES, WEIGHT_RULES
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import inputs_of, is_constant, set_datatype, values_read
+from qonnx_ext.graph.values import input_of, inputs_of, is_constant, produced_by, set_datatype, values_read
 from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.quantizers import is_integer_quantizer
 
@@ -31,6 +31,17 @@ def analyse_weights(editor: Editor) -> Analysis:
         others_are_constant = all(weight or is_constant(v) for v, weight in zip(operands, is_weight))
         takes_activations = node.op_type in (*LAYERS, "Gather")
         if is_integer_quantizer(node) or (any(is_weight) and (others_are_constant or takes_activations)):
+            analysis.visit(node)
+    return analysis
+
+
+def analyse_corrections(editor: Editor) -> Analysis:
+    """Fold the `2 * count - K` after each XNOR layer into what follows, and leave the rest of the graph alone."""
+    analysis = Analysis(editor, ACTIVATION_RULES)
+    for node in editor.nodes("Mul", "Add", "MultiThreshold"):
+        source = input_of(node)
+        is_pending = source in analysis.forms and analysis.forms[source].base is not source
+        if (is_pending or produced_by(source, "XnorPopcountMatMul")) and is_constant(input_of(node, 1)):
             analysis.visit(node)
     return analysis
 

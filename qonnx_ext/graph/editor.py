@@ -32,6 +32,7 @@ class Editor:
         self.graph = model.graph
         self.cursor: ir.Node | None = None
         self.notes: list[str] = []
+        self.remarks: dict[str, str] = {}  # the notes on nodes, by origin
         self._names = NamePool(tensor_names | {node.name or "" for node in self.graph})
         self._newly_named: set[ir.Value] = set()
 
@@ -49,6 +50,7 @@ class Editor:
     def note(self, node: ir.Node, remark: str) -> None:
         """Record for the user why a node was left as it is."""
         self.notes.append(f"{describe(node)} {remark}")
+        self.remarks.setdefault(origin_of(node), remark)
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = np.float32, datatype: str | None = None) -> ir.Value:
         """A new initializer. `datatype` is its QONNX annotation."""
@@ -78,6 +80,13 @@ class Editor:
         output = self._value(f"{op_type}_out", first.shape if shape is None else shape, dtype or first.dtype)
         self._insert(ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes), outputs=[output]))
         return output
+
+    def add_with_outputs(
+        self, op_type: str, inputs: Sequence[ir.Value], shapes: Sequence[Shape], **attributes: Any
+    ) -> list[ir.Value]:
+        outputs = [self._value(f"{op_type}_out", shape, inputs[0].dtype) for shape in shapes]
+        self._insert(ir.Node("", op_type, inputs, ir.convenience.convert_attributes(attributes), outputs=outputs))
+        return outputs
 
     def copy(
         self,

@@ -12,7 +12,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 
 QONNX_DOMAIN = "qonnx.custom_op.general"
-DATATYPE_KEY = "finn_datatype"
+DATATYPE_KEY, LAYOUT_KEY, SPARSITY_KEY = "finn_datatype", "tensor_layout", "tensor_sparsity"
 
 Shape = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, optional_input, shape_of
+from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, inputs_of, is_constant, optional_input, shape_of
 from qonnx_ext.ops.refusal import Refusal
 
 
@@ -66,3 +66,23 @@ def pooled_axes(node: ir.Node) -> Shape:
 
 def keeps_axes(node: ir.Node) -> bool:
     return bool(attribute(node, "keepdims", 1))
+
+
+def constant_padding(node: ir.Node) -> tuple[np.ndarray, float]:
+    """Of a Pad in constant mode: the amounts before and after each axis, `[2, rank]`, and the value."""
+    given = [constant_of(optional_input(node, position)) for position in (1, 2, 3)]
+    if not all(map(is_constant, inputs_of(node)[1:])):
+        raise Refusal("its pads are computed at run time")
+    amounts = np.zeros((2, len(shape_of(input_of(node)))), int)
+    amounts[:, slice(None) if given[2] is None else given[2]] = np.reshape(attribute(node, "pads", given[0]), (2, -1))
+    return amounts, float(attribute(node, "value", 0.0) if given[1] is None else given[1].item())
+
+
+def zero_padding(node: ir.Node) -> Shape | None:
+    """A Pad's amounts as those of a two-dimensional window, if it only puts zeros around a channels-first image."""
+    if attribute(node, "mode", "constant") != "constant" or not all(map(is_constant, inputs_of(node)[1:])):
+        return None
+    amounts, fill = constant_padding(node)
+    if fill or amounts[:, :2].any() or (amounts < 0).any() or amounts.shape[1] not in (3, 4):
+        return None
+    return tuple(np.pad(amounts[:, 2:], ((0, 0), (0, 4 - amounts.shape[1]))).reshape(-1).tolist())

@@ -10,8 +10,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.files import load_model
-from qonnx_ext.graph.names import NamePool, rename_tensors
-from qonnx_ext.graph.structure import all_names
+from qonnx_ext.graph.regions import splice
 from qonnx_ext.ops.runtime import custom_op
 from qonnx_ext.verification.report import Report
 
@@ -60,13 +59,4 @@ def _inline_partitions(graph: onnx.GraphProto, models: Path) -> None:
         node = graph.node[index]
         recorded = next((found.s.decode() for found in node.attribute if found.name == "model"), "")
         child = load_model(models / "supported_op_partitions" / Path(recorded).name).graph
-        pool = NamePool(all_names(graph))
-        interface = dict(zip([value.name for value in child.input], node.input))
-        interface |= dict(zip([value.name for value in child.output], node.output))
-        rename_tensors(child, {name: interface.get(name) or pool.fresh(name) for name in sorted(all_names(child))})
-        graph.initializer.extend(child.initializer)
-        graph.value_info.extend(child.value_info)
-        graph.quantization_annotation.extend(child.quantization_annotation)
-        following = list(graph.node[index + 1 :])
-        del graph.node[index:]
-        graph.node.extend([*child.node, *following])
+        splice(graph, index, child)

@@ -8,12 +8,17 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.errors import ModelError
 from qonnx_ext.verification.alignment import Aligner, Link
 from qonnx_ext.verification.noise import Noise
 from qonnx_ext.verification.program import Program, Trace
 from qonnx_ext.verification.sites import Site, find_sites
 
 Sample = Sequence[np.ndarray]
+
+
+class SecondModelError(ModelError):
+    """The model under test cannot be run. That is a verdict on it, and not bad input."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,10 @@ class Comparison:
             return []
         for node in self.after.nodes:
             for run in runs:
-                self.after.run(run.after, [node])
+                try:
+                    self.after.run(run.after, [node])
+                except ModelError as error:
+                    raise SecondModelError(str(error)) from error
             site = self.after_sites.get(node.outputs[0])
             if self._aligner and (link := self._aligner.visit(node, site, [(run.before, run.after) for run in runs])):
                 self.links[node.outputs[0]] = link

@@ -14,7 +14,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.values import input_of, is_op, static_shape
 from qonnx_ext.verification import structure
-from qonnx_ext.verification.comparison import Comparison, Run, Sample
+from qonnx_ext.verification.comparison import Comparison, Run, Sample, SecondModelError
 from qonnx_ext.verification.location import locate
 from qonnx_ext.verification.made_samples import SampleMaker
 from qonnx_ext.verification.program import Program, input_shapes
@@ -42,7 +42,10 @@ def compare(before: ModelWrapper, after: ModelWrapper, inputs: Inputs | None, se
         if report.problems:
             return report
         comparison = Comparison(reference, result)
-        first_run = _compare_numbers(comparison, inputs, seed, samples, report)
+        try:
+            first_run = _compare_numbers(comparison, inputs, seed, samples, report)
+        except SecondModelError as error:
+            return Report(problems=[f"the second model is broken: {error}"])
     checks = [
         (structure.disorder(before), structure.disorder(after)),
         (structure.wrong_shapes(reference, first_run.before), structure.wrong_shapes(result, first_run.after)),

@@ -69,6 +69,8 @@ def _custom(node: ir.Node) -> NodeKernel:
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         context = {name: np.zeros(shape, np.float32) for name, shape in blanks.items()} | dict(zip(names, operands))
         try:
+            if node.op_type == "MVAU":  # FINN drops the flatten before this layer, since a stream has no shape
+                context[names[0]] = operands[0].reshape(operator.get_normal_input_shape())
             operator.execute_node(context, graph)
         except Exception as error:  # an operator may fail in any way
             raise ModelError(f"qonnx cannot run {describe(node)}: {type(error).__name__}: {error}") from error

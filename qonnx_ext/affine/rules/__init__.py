@@ -18,6 +18,7 @@ ACTIVATION_RULES: dict[str, Rule] = {
     **dict.fromkeys(("MaxPool", "GlobalMaxPool", "ReduceMax"), pooling.maximum),
     **dict.fromkeys(("GlobalAveragePool", "ReduceMean", "ReduceSum"), pooling.reduction),
     **dict.fromkeys(_QUANTIZERS, quantizers.quantizer),
+    **dict.fromkeys(("TopK", "ArgMax", "ArgMin"), pooling.ranking),
     "AveragePool": pooling.average_pool,
     "QuantAvgPool2d": pooling.quantized_average_pool,
     "MultiThreshold": thresholds.multithreshold,

@@ -15,6 +15,7 @@ from qonnx_ext.ops.arrays import shrink, varying_axes
 from qonnx_ext.ops.movement import is_movement, move_data, move_parameter
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.refusal import Refusal
+from qonnx_ext.ops.windows import constant_padding
 
 
 def movement(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -45,14 +46,8 @@ def movement(analysis: Analysis, node: ir.Node) -> list[Form]:
 def _constant_padding(analysis: Analysis, node: ir.Node) -> list[Form]:
     """The base is padded with the integer that stands for the pad value."""
     operand = analysis.integers(input_of(node))
-    if not all(map(is_constant, inputs_of(node)[1:])):
-        raise Refusal("its pads are computed at run time")
-    given = constant_of(optional_input(node, 2))
-    fill = float(attribute(node, "value", 0.0) if given is None else given.item())
-    rank = len(shape_of(operand.base))
-    pads = np.reshape(attribute(node, "pads", constant_of(optional_input(node, 1))), (2, -1))
-    axes = constant_of(optional_input(node, 3))
-    padded = {int(axis) % rank for axis, pair in zip(range(rank) if axes is None else axes, pads.T) if pair.any()}
+    amounts, fill = constant_padding(node)
+    rank, padded = amounts.shape[1], set(np.flatnonzero(amounts.any(axis=0)).tolist())
     if padded & (varying_axes(operand.scale, rank) | varying_axes(operand.bias, rank)):
         raise Refusal("the scale varies along an axis that it pads")
     offset = whole_quotient(operand.bias - fill, operand.scale)
@@ -61,7 +56,7 @@ def _constant_padding(analysis: Analysis, node: ir.Node) -> list[Form]:
     shifted = analysis.with_constant("Add", operand, shrink(offset))
     if fill == 0:
         base = analysis.on_bases(node, shifted.base)[0]
-    elif given is None:
+    elif len(node.inputs) == 1:
         base = analysis.editor.copy(node, [shifted.base], value=0.0)[0]
     else:
         base = analysis.editor.copy(

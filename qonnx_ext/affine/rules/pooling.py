@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.affine.analysis import Analysis
+from qonnx_ext.affine.analysis import Analysis, NoRule
 from qonnx_ext.affine.form import FloatInput, Form, Integers
 from qonnx_ext.affine.rules.thresholds import made_rising
 from qonnx_ext.graph.values import attribute, input_of, shape_of
@@ -103,3 +103,17 @@ def _sum_range(operand: Integers, count: int) -> Range:
 def _require_uniform(node: ir.Node, parameter: np.ndarray) -> None:
     if varying_axes(parameter, len(shape_of(input_of(node)))).intersection(pooled_axes(node)):
         raise Refusal("the scale or bias of its input varies within a window")
+
+
+def ranking(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """TopK and ArgMax give the same indices for the base, if one rising line applies along their axis."""
+    operand, values = analysis.integers(input_of(node)), node.outputs[0]
+    rank = len(shape_of(operand.base))
+    axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0) % rank
+    if (operand.scale <= 0).any() or axis in varying_axes(operand.scale, rank) | varying_axes(operand.bias, rank):
+        raise Refusal("it compares values that have different scales or biases")
+    if node.op_type == "TopK" and (values.uses() or values.is_graph_output()):
+        raise NoRule("it returns float values")
+    if operand.base is not node.inputs[0]:
+        node.replace_input_with(0, operand.base)
+    return analysis.result(node, values, operand.range.hull()) if node.op_type == "TopK" else []

@@ -1,0 +1,143 @@
+"""What a FINN build will make of each node of the user's file, worked out without FINN."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext import pipelines
+from qonnx_ext.explanation.findings import Finding, listed
+from qonnx_ext.explanation.floats import float_reasons, is_layer, reads_floats
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.exchange import open_model
+from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
+from qonnx_ext.graph.values import is_op, values_read
+from qonnx_ext.lowering.placement import Place, downstream, place
+from qonnx_ext.passes.outputs import remove_constant_outputs
+
+
+@dataclass
+class Part:
+    """A node of the user's file that depends on an input."""
+
+    name: str
+    op_type: str
+    sources: list[int]  # indices of the parts that it reads
+    is_layer: bool
+    kind: str = "float"  # or "integer", which is hardware, or "blocking"
+    reason: str = ""
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(self.name, self.op_type, self.reason)
+
+
+@dataclass
+class Forecast:
+    parts: list[Part]
+    notes: list[str]
+
+    @property
+    def blocking(self) -> list[Finding]:
+        return [part.finding for part in self.parts if part.kind == "blocking"]
+
+    @property
+    def host_layers(self) -> list[Finding]:
+        return [part.finding for part in self.parts if part.is_layer and part.kind == "float"]
+
+    @property
+    def builds(self) -> bool:
+        """Whether all layers go into one hardware partition."""
+        return not self.blocking and not self.host_layers and any(part.kind == "integer" for part in self.parts)
+
+    def __str__(self) -> str:
+        layers = [part for part in self.parts if part.is_layer]
+        count = sum(part.kind == "integer" for part in layers)
+        lines = [f"{count} of {len(layers)} layers become integer hardware layers."]
+        if self.blocking:
+            lines += ["", "Blocking: between hardware layers, but without an integer layer in FINN", *listed(self.blocking)]
+        if self.host_layers:
+            lines += ["", "Layers that stay on the host", *listed(self.host_layers)]
+        if others := Counter(part.op_type for part in self.parts if part.kind == "float" and not part.is_layer):
+            counts = ", ".join(f"{count} {op_type}" for op_type, count in others.items())
+            lines += ["", f"On the host, before or behind the hardware: {counts}"]
+        lines += [f"Note: {note}" for note in self.notes]
+        return "\n".join([*lines, "", "Nothing blocks the build."] if self.builds else lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        def entries(findings: list[Finding]) -> list[dict[str, str]]:
+            return [vars(finding) | {"advice": finding.advice} for finding in findings]
+
+        nodes = [{"node": p.name, "op_type": p.op_type, "kind": p.kind, "reason": p.reason or None} for p in self.parts]
+        findings = {"blocking": entries(self.blocking), "host_layers": entries(self.host_layers)}
+        return {"builds": self.builds, **findings, "notes": self.notes, "nodes": nodes}
+
+
+def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipelines.DEFAULT_MAX_BITS) -> Forecast:
+    editor = open_model(model)
+    pipelines.make_static(editor, input_size)
+    pipelines.run(editor, remove_constant_outputs)
+    notes, parts = list(editor.notes), _parts(editor)
+    pipelines.convert(editor, max_bits)
+    pipelines.streamline(editor)
+    reasons = {origin_of(node): reason for node, reason in reversed(float_reasons(editor).items())}
+    unlowered = pipelines.lower(editor)
+    found: dict[str, list[tuple[ir.Node, Place]]] = {}
+    for node, where in place(editor.graph).items():
+        found.setdefault(origin_of(node), []).append((node, where))
+        if where is Place.HARDWARE and is_op(node, "Transpose") and not _cancels(node):
+            notes.append(f"the data is reordered before {origin_of(node)!r}, which needs finn-plus or FINN dev")
+    for origin, part in parts.items():
+        _judge(part, found.get(origin, []), reasons.get(origin), unlowered.get(origin))
+    _inherit(list(parts.values()), [origin in found for origin in parts])
+    return Forecast(list(parts.values()), list(dict.fromkeys(notes)))
+
+
+def _parts(editor: Editor) -> dict[str, Part]:
+    """By origin, which is made unique here."""
+    nodes = list(editor.graph)
+    varying = downstream(nodes, [node for node in nodes if any(v.is_graph_input() for v in values_read(node))])
+    parts: dict[str, Part] = {}
+    indices: dict[ir.Node | None, int] = {}
+    for node in filter(varying.__contains__, nodes):
+        name = origin_of(node)
+        if name in parts:
+            node.metadata_props[ORIGIN_KEY] = f"{name} ({node.outputs[0].name})"
+        sources = [indices[value.producer()] for value in values_read(node) if value.producer() in indices]
+        indices[node] = len(parts)
+        parts[origin_of(node)] = Part(origin_of(node), node.op_type, list(dict.fromkeys(sources)), is_layer(node))
+    return parts
+
+
+def _judge(part: Part, nodes: list[tuple[ir.Node, Place]], float_reason: str | None, unlowered: str | None) -> None:
+    """A layer goes by its product. Scaling that is only there for another node's sake is not blamed."""
+    if part.is_layer:
+        nodes = [(node, where) for node, where in nodes if is_layer(node) or not reads_floats(node)]
+    for node, where in nodes:
+        reason = float_reason if reads_floats(node) else unlowered or "FINN has no layer for it"
+        is_bystander = reason is None or reason.startswith(("it gives floats to", "it quantizes a float result"))
+        if where is Place.BLOCKING and not is_bystander:
+            part.kind, part.reason = "blocking", reason or ""
+            return
+    if any(where is not Place.HOST for _, where in nodes):
+        part.kind = "integer"
+    elif nodes:
+        part.reason = float_reason or unlowered or ""
+
+
+def _inherit(parts: list[Part], has_nodes: list[bool]) -> None:
+    """A node that was folded into another, as BatchNorm is into thresholds, goes where its reader goes."""
+    for part in reversed(parts):
+        for index in part.sources:
+            if not has_nodes[index] and part.kind != "float":
+                parts[index].kind = "integer"
+
+
+def _cancels(node: ir.Node) -> bool:
+    """Transposes around a pool or pixel padding vanish when FINN's layers are inferred."""
+    neighbours = [*(value.producer() for value in values_read(node)), *(reader for reader, _ in node.outputs[0].uses())]
+    return any(is_op(neighbour, "MaxPool", "ConvTranspose") for neighbour in neighbours)

@@ -1,0 +1,59 @@
+"""From a streamlined graph to the channels-last nodes that FINN infers hardware layers from. FINN is not imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.values import LAYOUT_KEY, annotations_of, input_of, inputs_of, is_constant, is_op, shape_of, static_shape, values_read
+from qonnx_ext.lowering import elementwise, layers, pools
+from qonnx_ext.lowering.streams import Streams
+from qonnx_ext.ops.elementwise import OP_TYPES
+from qonnx_ext.ops.movement import MOVEMENTS, is_movement
+from qonnx_ext.ops.refusal import Refusal
+
+
+def _gather(streams: Streams, node: ir.Node) -> None:
+    (layers.lookup if is_constant(input_of(node)) else elementwise.view)(streams, node)
+
+
+def _pad(streams: Streams, node: ir.Node) -> None:
+    (elementwise.view if is_movement(node) else pools.pad)(streams, node)
+
+
+_RULES: dict[str, Callable[[Streams, ir.Node], None]] = {
+    **dict.fromkeys((*OP_TYPES, "Neg", "LeakyRelu", "PRelu", "Clip"), elementwise.arithmetic),
+    **dict.fromkeys(MOVEMENTS, elementwise.view),
+    **dict.fromkeys(("MaxPool", "GlobalMaxPool", "ReduceMax"), pools.max_pool),
+    **dict.fromkeys(("Resize", "Upsample"), pools.upsample),
+    "Concat": elementwise.concat,
+    "Conv": layers.convolution,
+    "ConvTranspose": layers.transposed_convolution,
+    "Gather": _gather,
+    "MatMul": layers.matmul,
+    "MultiThreshold": elementwise.multithreshold,
+    "Pad": _pad,
+    "QuantAvgPool2d": pools.quantized_average_pool,
+    "ReduceSum": pools.global_sum,
+}
+
+
+def lower_to_streams(editor: Editor) -> dict[ir.Node, str]:
+    """Returns the nodes whose rule refused, each with the reason."""
+    streams, refusals = Streams(editor), {}
+    for node in editor.graph:
+        for value in node.outputs:
+            annotations_of(value).pop(LAYOUT_KEY, None)  # qonnx guesses these; from here on they mark lowered nodes
+    for node in editor.nodes():
+        is_static = all(static_shape(value) and 0 not in shape_of(value) for value in (*inputs_of(node)[:1], *node.outputs))
+        if node.op_type in _RULES and is_op(node, node.op_type) and is_static:
+            try:
+                _RULES[node.op_type](streams, node)
+                continue
+            except Refusal as refusal:
+                refusals[node] = str(refusal)
+        streams.restore(values_read(node))
+    streams.restore(list(editor.graph.outputs))
+    return refusals

@@ -1,0 +1,48 @@
+"""Channels-last images of batch size 1, the only kind that FINN's windowed layers take."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import QONNX_DOMAIN, Shape, shape_of
+from qonnx_ext.lowering.streams import Streams
+from qonnx_ext.ops.refusal import Refusal
+from qonnx_ext.ops.windows import Window
+
+NHWC, NCHW = (0, 2, 3, 1), (0, 3, 1, 2)  # the permutations that lead to each layout
+
+
+def image_shape(value: ir.Value) -> Shape:
+    """The carrier shape for a channels-first tensor. A signal becomes an image of width 1."""
+    shape = shape_of(value)
+    if len(shape) not in (3, 4):
+        raise Refusal("FINN has windows of one and two dimensions only")
+    if shape[0] != 1:
+        raise Refusal(f"it works on a batch of {shape[0]}, and FINN's windows take one image at a time")
+    return (1, *(*shape[2:], 1)[:2], shape[1])
+
+
+def planar(window: Window) -> Window:
+    if len(window.kernel) != 1:
+        return window
+    return Window((*window.kernel, 1), (*window.strides, 1), (*window.dilations, 1), (window.pads[0], 0, window.pads[1], 0))
+
+
+def sliding_windows(streams: Streams, image: ir.Value, window: Window, result: Shape, depthwise: bool) -> ir.Value:
+    """Im2Col: one vector per output pixel, tap by tap."""
+    shape = shape_of(image)
+    return streams.add(
+        "Im2Col",
+        [image],
+        (*result[:3], math.prod(window.kernel) * shape[3]),
+        image,
+        domain=QONNX_DOMAIN,
+        kernel_size=list(window.kernel),
+        stride=list(window.strides),
+        dilations=list(window.dilations),
+        pad_amount=list(window.pads),
+        input_shape=f"({','.join(map(str, shape))})",
+        depthwise=int(depthwise),
+    )

@@ -1,0 +1,69 @@
+"""What the scale propagation knows about each tensor of a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext import pipelines
+from qonnx_ext.affine.analysis import Analysis
+from qonnx_ext.affine.sweep import analyse_activations
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.exchange import open_model
+from qonnx_ext.graph.values import is_constant
+from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.refusal import Refusal
+
+
+@dataclass(frozen=True, eq=False)
+class TensorQuantization:
+    """A tensor is `scale * integers + bias`, with the integers in `range`. If it is not, only `reason` is set.
+
+    Scale and bias are float64 arrays that broadcast to the tensor, and are scalars if they do not vary.
+    """
+
+    scale: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    range: tuple[int, int] | None = None
+    datatype: str | None = None  # the name of the smallest QONNX datatype for the integers
+    reason: str | None = None
+
+
+def tensor_quantization(model: ModelWrapper) -> dict[str, TensorQuantization]:
+    """By tensor name: the graph inputs, the initializers and the result of each node that an output needs."""
+    editor = open_model(model)
+    names = [name for name in _by_name(editor) if name]
+    pipelines.make_static(editor)
+    found: dict[str, TensorQuantization] = {}
+
+    def record(analysis: Analysis, values: dict[str, ir.Value]) -> None:
+        found.update({name: _describe(analysis, value) for name, value in values.items() if name not in found})
+
+    def record_weights(analysis: Analysis) -> None:
+        weights = {v.name or "": v for v, form in analysis.forms.items() if is_constant(form.base) and form.range}
+        record(analysis, {name: value for name, value in weights.items() if not is_constant(value)})
+
+    pipelines.prepare_sweep(editor, inspect_weights=record_weights)
+    values = _by_name(editor)
+    record(analyse_activations(editor), values)
+    absorbed = TensorQuantization(reason="it is part of a quantizer, or of a computation on constants")
+    return {name: found.get(name, absorbed) for name in names}
+
+
+def _by_name(editor: Editor) -> dict[str, ir.Value]:
+    graph = editor.graph
+    values = (*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs))
+    return {value.name or "": value for value in values}
+
+
+def _describe(analysis: Analysis, value: ir.Value) -> TensorQuantization:
+    try:
+        integers = analysis.integers(value)
+    except Refusal as refusal:
+        return TensorQuantization(reason=str(refusal))
+    signs = np.where(integers.scale < 0, -1.0, 1.0)  # a negative scale is reported as negated integers
+    bounds = integers.range * Range.between(signs, signs, bipolar=True)
+    return TensorQuantization(np.asarray(integers.scale * signs), integers.bias, (bounds.min, bounds.max), bounds.datatype)
