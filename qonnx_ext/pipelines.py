@@ -16,7 +16,11 @@ from qonnx_ext.affine.sweep import analyse_activations, analyse_corrections, ana
 from qonnx_ext.errors import ModelWarning
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
+from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.graph.values import inputs_of, is_constant, is_op
+from qonnx_ext.lowering import lower_to_streams
+from qonnx_ext.lowering.bipolar import encode_bipolar_streams
+from qonnx_ext.ops.inference import compute_constants, infer, require_known_operators
 from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.quantizers import read_quantizer
 from qonnx_ext.ops.ranges import Range
@@ -26,10 +30,6 @@ from qonnx_ext.passes.annotations import annotate_inputs
 from qonnx_ext.passes.constant_quantizers import fold_constant_quantizers, fold_into_constant_quantizers
 from qonnx_ext.passes.constants import fold_constants
 from qonnx_ext.passes.identities import remove_identities
-from qonnx_ext.graph.labels import origin_of
-from qonnx_ext.lowering import lower_to_streams
-from qonnx_ext.lowering.bipolar import encode_bipolar_streams
-from qonnx_ext.ops.inference import compute_constants, infer, require_known_operators
 from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
 from qonnx_ext.passes.integer_constants import fold_offsets_into_thresholds, fold_signs_into_weights
 from qonnx_ext.passes.layers import extract_conv_biases, simplify_layers
@@ -64,10 +64,14 @@ def run(editor: Editor, *passes: Pass) -> None:
         editor.sweep()
 
 
-def make_static(editor: Editor, input_size: InputSize = None) -> None:
-    """Static shapes, and no computation on constants other than their quantizers."""
+def infer_static_shapes(editor: Editor, input_size: InputSize = None) -> None:
     require_known_operators(editor)
     infer(editor, fix_input_shapes(editor, input_size))
+
+
+def make_static(editor: Editor, input_size: InputSize = None) -> None:
+    """Static shapes, and no computation on constants other than their quantizers."""
+    infer_static_shapes(editor, input_size)
     run(editor, fold_constants)
 
 
@@ -135,9 +139,9 @@ def streamline(editor: Editor) -> None:
     run(editor, fold_signs_into_weights, remove_identities, annotate_inputs)
 
 
-def lower(editor: Editor, fuses_thresholds: bool = True) -> dict[str, str]:
-    """For a streamlined graph. Returns why nodes could not be lowered, by origin."""
-    refusals = {origin_of(node): reason for node, reason in lower_to_streams(editor).items()}
+def lower(editor: Editor, fuses_thresholds: bool = True) -> dict[ir.Node, str]:
+    """For a streamlined graph. Returns why nodes could not be lowered."""
+    refusals = lower_to_streams(editor)
     editor.sweep()
     if encode_bipolar_streams(editor, fuses_thresholds):
         analysis = analyse_corrections(editor)

@@ -66,4 +66,6 @@ def _describe(analysis: Analysis, value: ir.Value) -> TensorQuantization:
         return TensorQuantization(reason=str(refusal))
     signs = np.where(integers.scale < 0, -1.0, 1.0)  # a negative scale is reported as negated integers
     bounds = integers.range * Range.between(signs, signs, bipolar=True)
-    return TensorQuantization(np.asarray(integers.scale * signs), integers.bias, (bounds.min, bounds.max), bounds.datatype)
+    return TensorQuantization(
+        np.asarray(integers.scale * signs), integers.bias, (bounds.min, bounds.max), bounds.datatype
+    )

@@ -11,9 +11,9 @@ from qonnx.transformation.base import Transformation
 from qonnx_ext import pipelines
 from qonnx_ext.graph.files import PathLike, load_model, output_path, save_model
 from qonnx_ext.graph.names import give_readable_names
+from qonnx_ext.ops.inference import infer
 from qonnx_ext.passes.constant_quantizers import fold_into_constant_quantizers
 from qonnx_ext.passes.identities import remove_identities
-from qonnx_ext.ops.inference import infer
 from qonnx_ext.passes.input_shapes import InputSize
 from qonnx_ext.passes.outputs import keep_outputs, remove_constant_outputs
 from qonnx_ext.passes.quant_parameters import normalize_quant_parameters

@@ -21,17 +21,32 @@ def draw(forecast: Forecast, title: str) -> bytes:
     skips = sorted((source, row) for row, part in enumerate(parts) for source in part.sources if source != row - 1)
     lanes = _lanes(skips)
     left = _MARGIN + _LANE * (max(lanes, default=0) + 2)
-    captions = [_printable(p.name + (f"   {p.reason}" if p.kind == "blocking" or p.is_layer else "")) for p in parts]
-    width = max(left + _BOX_WIDTH + _CHARACTER * max(map(len, captions), default=0), _CHARACTER * 1.2 * len(title), 560) + 40
+    captions = [_printable(p.name + (f": {p.reason}" if p.reason and (p.kind == "blocking" or p.is_layer) else "")) for p in parts]
+    width = (
+        max(left + _BOX_WIDTH + _CHARACTER * max(map(len, captions), default=0), _CHARACTER * 1.2 * len(title), 560)
+        + 40
+    )
     size = {"width": f"{width:.0f}", "height": str(_TOP + _ROW * len(parts))}
-    svg = ElementTree.Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "monospace", "font-size": "12", **size})
+    svg = ElementTree.Element(
+        "svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "monospace", "font-size": "12", **size}
+    )
 
     def add(tag: str, text: str | None = None, **attributes: object) -> None:
         ElementTree.SubElement(svg, tag, {k.replace("_", "-"): str(v) for k, v in attributes.items()}).text = text
 
     def box(x: float, y: float, kind: str, label: str) -> None:
         fill, outline, _ = _STYLES[kind]
-        add("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=4, fill=fill, stroke=outline, stroke_width=1 + (kind == "blocking"))
+        add(
+            "rect",
+            x=x,
+            y=y,
+            width=_BOX_WIDTH,
+            height=_BOX_HEIGHT,
+            rx=4,
+            fill=fill,
+            stroke=outline,
+            stroke_width=1 + (kind == "blocking"),
+        )
         add("text", label, x=x + _BOX_WIDTH / 2, y=y + 15, text_anchor="middle")
 
     add("rect", fill="white", **size)
@@ -44,9 +59,20 @@ def draw(forecast: Forecast, title: str) -> bytes:
     for row, (part, caption) in enumerate(zip(parts, captions)):
         y = _TOP + _ROW * row
         if row - 1 in part.sources:
-            add("path", d=f"M{left + _BOX_WIDTH / 2},{y - _ROW + _BOX_HEIGHT} V{y} l-3,-5 m3,5 l3,-5", fill="none", stroke="#666")
+            add(
+                "path",
+                d=f"M{left + _BOX_WIDTH / 2},{y - _ROW + _BOX_HEIGHT} V{y} l-3,-5 m3,5 l3,-5",
+                fill="none",
+                stroke="#666",
+            )
         box(left, y, part.kind, _printable(part.op_type))
-        add("text", caption, x=left + _BOX_WIDTH + 10, y=y + 15, fill=_STYLES["blocking"][1] if part.kind == "blocking" else "#444")
+        add(
+            "text",
+            caption,
+            x=left + _BOX_WIDTH + 10,
+            y=y + 15,
+            fill=_STYLES["blocking"][1] if part.kind == "blocking" else "#444",
+        )
     return ElementTree.tostring(svg, "utf-8", xml_declaration=True)
 
 

@@ -53,6 +53,8 @@ def listed(findings: Sequence[Finding], with_advice: bool = True) -> list[str]:
     for (op_type, reason), group in groups.items():
         lines += [f"  {op_type} {finding.node!r}" for finding in group]
         for label, text in [("why:", reason), ("fix:", group[0].advice)][: 1 + with_advice]:
-            wrapper = textwrap.TextWrapper(_WIDTH, f"      {label} ", " " * 11, break_long_words=False, break_on_hyphens=False)
+            wrapper = textwrap.TextWrapper(
+                _WIDTH, f"      {label} ", " " * 11, break_long_words=False, break_on_hyphens=False
+            )
             lines += wrapper.wrap(text)
     return lines

@@ -20,6 +20,8 @@ from qonnx_ext.ops.ranges import Range
 
 BEFORE_QUANTIZER = "it comes before the first quantizer"
 AFTER_LAYERS = "it scales the result of the last layer"
+_FOR_ANOTHER, _OF_FLOATS = "it gives floats to", "it quantizes a float result"
+BYSTANDERS = (_FOR_ANOTHER, _OF_FLOATS)  # how the reasons begin of nodes that are float through no fault of their own
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -29,7 +31,9 @@ def is_layer(node: ir.Node) -> bool:
 def reads_floats(node: ir.Node) -> bool:
     """The constants of most operators are settings, and only those of arithmetic are operands."""
     has_operands = is_layer(node) or is_op(node, "Add", "Sub", "Mul", "Div", "BatchNormalization", "Concat", "Gather")
-    operands = [v for v in inputs_of(node) if (has_operands or not is_constant(v)) and v.dtype and v.dtype.is_floating_point()]
+    operands = [
+        v for v in inputs_of(node) if (has_operands or not is_constant(v)) and v.dtype and v.dtype.is_floating_point()
+    ]
     return not all(Range.of_datatype(datatype_of(value)) for value in operands)
 
 
@@ -60,7 +64,9 @@ def float_reasons(editor: Editor) -> dict[ir.Node, str]:
             reasons[node] = f"it reads floats, since {refusal}" if node in quantized else BEFORE_QUANTIZER
         elif _is_quantizer(node):
             sources = [value.producer() for value in inputs_of(node)[:1]]
-            reasons[node] = "it quantizes a float result" if quantized.intersection(sources) else "it quantizes the input"
+            reasons[node] = (
+                _OF_FLOATS if quantized.intersection(sources) else "it quantizes the input"
+            )
         elif refusal is not None:
             reasons[node] = "it is float by nature" if isinstance(refusal, NoRule) else str(refusal)
         elif node not in quantized:
@@ -68,7 +74,7 @@ def float_reasons(editor: Editor) -> dict[ir.Node, str]:
         elif node not in before_layer and reasons.get(served[node], AFTER_LAYERS) == AFTER_LAYERS:
             reasons[node] = AFTER_LAYERS
         else:
-            reasons[node] = f"it gives floats to {describe(served[node])}"
+            reasons[node] = f"{_FOR_ANOTHER} {describe(served[node])}"
     return dict(reversed(reasons.items()))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,17 @@ from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines
 from qonnx_ext.explanation.findings import Finding, listed
-from qonnx_ext.explanation.floats import float_reasons, is_layer, reads_floats
+from qonnx_ext.explanation.floats import BYSTANDERS, float_reasons, is_layer, reads_floats
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.values import is_op, values_read
 from qonnx_ext.lowering.placement import Place, downstream, place
 from qonnx_ext.passes.outputs import remove_constant_outputs
+from qonnx_ext.ops.movement import is_movement
+
+_NO_LAYER = "FINN has no layer for it"
+_SEPARATED = "it lies before or behind a node that stays on the host"
 
 
 @dataclass
@@ -59,13 +63,17 @@ class Forecast:
         count = sum(part.kind == "integer" for part in layers)
         lines = [f"{count} of {len(layers)} layers become integer hardware layers."]
         if self.blocking:
-            lines += ["", "Blocking: between hardware layers, but without an integer layer in FINN", *listed(self.blocking)]
+            lines += [
+                "",
+                "Blocking: between hardware layers, but without an integer layer in FINN",
+                *listed(self.blocking),
+            ]
         if self.host_layers:
             lines += ["", "Layers that stay on the host", *listed(self.host_layers)]
         if others := Counter(part.op_type for part in self.parts if part.kind == "float" and not part.is_layer):
             counts = ", ".join(f"{count} {op_type}" for op_type, count in others.items())
             lines += ["", f"On the host, before or behind the hardware: {counts}"]
-        lines += [f"Note: {note}" for note in self.notes]
+        lines += [f"Note: {note}." for note in self.notes]
         return "\n".join([*lines, "", "Nothing blocks the build."] if self.builds else lines)
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,15 +94,29 @@ def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipeli
     pipelines.streamline(editor)
     reasons = {origin_of(node): reason for node, reason in reversed(float_reasons(editor).items())}
     unlowered = pipelines.lower(editor)
-    found: dict[str, list[tuple[ir.Node, Place]]] = {}
-    for node, where in place(editor.graph).items():
-        found.setdefault(origin_of(node), []).append((node, where))
-        if where is Place.HARDWARE and is_op(node, "Transpose") and not _cancels(node):
-            notes.append(f"the data is reordered before {origin_of(node)!r}, which needs finn-plus or FINN dev")
+    places, found = place(editor.graph), defaultdict(list)
+    for node in places:
+        found[origin_of(node)].append(node)
+    blocking = {
+        node: reasons.get(origin_of(node), "it reads floats") if reads_floats(node) else unlowered.get(node, _NO_LAYER)
+        for node, where in places.items()
+        if where is Place.BLOCKING
+    }
+    # Scaling that is there only for another node's sake is not blamed while that node can be.
+    blamed = {n: why for n, why in blocking.items() if not is_movement(n) and not why.startswith(BYSTANDERS)} or blocking
     for origin, part in parts.items():
-        _judge(part, found.get(origin, []), reasons.get(origin), unlowered.get(origin))
+        nodes = [n for n in found.get(origin, ()) if not part.is_layer or is_layer(n) or not reads_floats(n) or n in blamed]
+        if culprits := [node for node in nodes if node in blamed]:
+            part.kind, part.reason = "blocking", blamed[culprits[0]]
+        elif any(places[node] is not Place.HOST for node in nodes):
+            part.kind = "integer" if any(places[node] is Place.HARDWARE for node in nodes) else "float"
+        elif nodes:
+            part.reason = reasons.get(origin, "") if reads_floats(nodes[0]) else unlowered.get(nodes[0], _SEPARATED)
     _inherit(list(parts.values()), [origin in found for origin in parts])
-    return Forecast(list(parts.values()), list(dict.fromkeys(notes)))
+    shuffles = [node for node in places if places[node] is Place.HARDWARE and is_op(node, "Transpose") and not _cancels(node)]
+    if names := ", ".join(dict.fromkeys(repr(origin_of(node)) for node in shuffles)):
+        notes.append(f"data is reordered at {names}; that needs the Shuffle layer of finn-plus or FINN dev")
+    return Forecast(list(parts.values()), notes)
 
 
 def _parts(editor: Editor) -> dict[str, Part]:
@@ -113,27 +135,11 @@ def _parts(editor: Editor) -> dict[str, Part]:
     return parts
 
 
-def _judge(part: Part, nodes: list[tuple[ir.Node, Place]], float_reason: str | None, unlowered: str | None) -> None:
-    """A layer goes by its product. Scaling that is only there for another node's sake is not blamed."""
-    if part.is_layer:
-        nodes = [(node, where) for node, where in nodes if is_layer(node) or not reads_floats(node)]
-    for node, where in nodes:
-        reason = float_reason if reads_floats(node) else unlowered or "FINN has no layer for it"
-        is_bystander = reason is None or reason.startswith(("it gives floats to", "it quantizes a float result"))
-        if where is Place.BLOCKING and not is_bystander:
-            part.kind, part.reason = "blocking", reason or ""
-            return
-    if any(where is not Place.HOST for _, where in nodes):
-        part.kind = "integer"
-    elif nodes:
-        part.reason = float_reason or unlowered or ""
-
-
 def _inherit(parts: list[Part], has_nodes: list[bool]) -> None:
     """A node that was folded into another, as BatchNorm is into thresholds, goes where its reader goes."""
     for part in reversed(parts):
         for index in part.sources:
-            if not has_nodes[index] and part.kind != "float":
+            if not has_nodes[index] and (part.kind != "float"):
                 parts[index].kind = "integer"
 
 

@@ -22,7 +22,9 @@ def describe_obstacles(model: ModelWrapper) -> tuple[bool, str]:
     reasons = float_reasons(editor)
     findings = [Finding(origin_of(n), n.op_type, reasons.get(n, "this FINN has no layer for it")) for n in nodes]
     if blocking:
-        headline = "these nodes lie between hardware layers but are none themselves, so there can be no single partition:"
+        headline = (
+            "these nodes lie between hardware layers but are none themselves, so there can be no single partition:"
+        )
     else:
         headline = "these layers stay on the host:" if has_hardware else "no layer becomes hardware:"
     return bool(blocking) or not has_hardware, "\n".join([headline, *listed(list(dict.fromkeys(findings)))])

@@ -20,7 +20,7 @@ def summarize(editor: Editor, is_streamlined: bool) -> list[str]:
     lines = [f"{len(nodes)} nodes: {integer} of {len(layers)} layers on integers{share}, {thresholds} MultiThreshold"]
     by_reason: dict[str, list[str]] = {}
     for node, reason in float_reasons(editor).items():
-        by_reason.setdefault(reason, []).append(f"{node.op_type} {origin_of(node)!r}")
+        by_reason.setdefault(reason, []).append(f"{node.op_type} at {origin_of(node)!r}")
     for reason, names in list(by_reason.items())[:_REASONS_SHOWN]:
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"float: {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}")

@@ -15,7 +15,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.graph.regions import cut_out, splice
-from qonnx_ext.graph.values import attribute, datatype_of, input_of, is_op, set_datatype, shape_of
+from qonnx_ext.graph.values import attribute, datatype_of, input_of, is_op, shape_of
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.lowering.images import NCHW, NHWC
 from qonnx_ext.lowering.layers import is_zero_insertion
@@ -100,7 +100,12 @@ def _pixel_padding(editor: Editor, node: ir.Node) -> ir.Value:
     _, height, width, channels = shape_of(image)
     sizes = {"ImgDim": [height, width], "Stride": list(attribute(node, "strides")), "NumChannels": channels}
     shape = tuple(shape_of(node.outputs[0])[axis] for axis in NHWC)
-    options: dict[str, Any] = {"backend": "fpgadataflow", "SIMD": channels, "inputDataType": datatype_of(source), **sizes}
+    options: dict[str, Any] = {
+        "backend": "fpgadataflow",
+        "SIMD": channels,
+        "inputDataType": datatype_of(source),
+        **sizes,
+    }
     spaced = typed_like(editor.add("FMPadding_Pixel", [image], shape, domain=HARDWARE_DOMAIN, **options), source)
     return typed_like(editor.transpose(spaced, NCHW), source)
 
@@ -178,8 +183,11 @@ def _without_layout_changes(model: ModelWrapper) -> ModelWrapper:
             perm = [attribute(earlier, "perm")[axis] for axis in attribute(node, "perm")]
             if perm == sorted(perm):
                 editor.replace(node.outputs[0], input_of(earlier))
-        elif node.op_type == "MVAU" and is_op(earlier, "Reshape"):
-            if shape_of(input_of(node))[-1] % shape_of(input_of(earlier))[-1] == 0:
-                node.replace_input_with(0, input_of(earlier))
+        elif is_op(earlier, "Reshape") and node.op_type == "MVAU" and _merges_vectors(earlier):
+            node.replace_input_with(0, input_of(earlier))
     editor.sweep()
     return close_model(editor)
+
+
+def _merges_vectors(reshape: ir.Node) -> bool:
+    return shape_of(reshape.outputs[0])[-1] % shape_of(input_of(reshape))[-1] == 0

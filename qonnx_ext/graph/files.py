@@ -42,11 +42,11 @@ def load_model(source: ModelWrapper | PathLike) -> ModelWrapper:
     return LinearModelWrapper.around(proto)
 
 
-def output_path(source: PathLike, target: PathLike | None, tag: str) -> Path:
+def output_path(source: PathLike, target: PathLike | None, tag: str, suffix: str = ".onnx") -> Path:
     """Where the result for `source` goes: `target`, or NAME_tag.onnx beside it. Never the source itself."""
     source = Path(source)
     stem = source.stem if source.suffix.lower() == ".onnx" else source.name
-    target = source.parent / f"{stem}_{tag}.onnx" if target is None else Path(target)
+    target = source.parent / f"{stem}_{tag}{suffix}" if target is None else Path(target)
     if target.exists() and source.exists() and target.samefile(source):
         raise ModelError(f"the output {str(target)!r} is the input file; choose another name")
     return target

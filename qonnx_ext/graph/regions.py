@@ -28,7 +28,9 @@ def cut_out(graph: onnx.GraphProto, indices: Collection[int]) -> onnx.GraphProto
         input=[infos[name] for name in inputs],
         output=[infos[name] for name in outputs],
         value_info=[value for name, value in infos.items() if name in internal and name not in needed],
-        quantization_annotation=[a for a in graph.quantization_annotation if a.tensor_name in read or a.tensor_name in produced],
+        quantization_annotation=[
+            a for a in graph.quantization_annotation if a.tensor_name in read or a.tensor_name in produced
+        ],
     )
     del graph.node[:]
     graph.node.extend([*outside, onnx.helper.make_node("Region", inputs, outputs)])
@@ -44,8 +46,12 @@ def splice(graph: onnx.GraphProto, index: int, region: onnx.GraphProto) -> None:
     rename_tensors(region, renames)
     graph.initializer.extend(region.initializer)
     graph.value_info.extend(region.value_info)
-    annotations = {entry.tensor_name: entry for entry in (*graph.quantization_annotation, *region.quantization_annotation)}
-    annotations |= {entry.tensor_name: entry for entry in graph.quantization_annotation if entry.tensor_name in node.input}
+    annotations = {
+        entry.tensor_name: entry for entry in (*graph.quantization_annotation, *region.quantization_annotation)
+    }
+    annotations |= {
+        entry.tensor_name: entry for entry in graph.quantization_annotation if entry.tensor_name in node.input
+    }
     following = list(graph.node[index + 1 :])
     del graph.node[index:], graph.quantization_annotation[:]
     graph.node.extend([*region.node, *following])

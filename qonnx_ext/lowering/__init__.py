@@ -7,7 +7,17 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import LAYOUT_KEY, annotations_of, input_of, inputs_of, is_constant, is_op, shape_of, static_shape, values_read
+from qonnx_ext.graph.values import (
+    LAYOUT_KEY,
+    annotations_of,
+    input_of,
+    inputs_of,
+    is_constant,
+    is_op,
+    shape_of,
+    static_shape,
+    values_read,
+)
 from qonnx_ext.lowering import elementwise, layers, pools
 from qonnx_ext.lowering.streams import Streams
 from qonnx_ext.ops.elementwise import OP_TYPES
@@ -47,7 +57,9 @@ def lower_to_streams(editor: Editor) -> dict[ir.Node, str]:
         for value in node.outputs:
             annotations_of(value).pop(LAYOUT_KEY, None)  # qonnx guesses these; from here on they mark lowered nodes
     for node in editor.nodes():
-        is_static = all(static_shape(value) and 0 not in shape_of(value) for value in (*inputs_of(node)[:1], *node.outputs))
+        is_static = all(
+            static_shape(value) and 0 not in shape_of(value) for value in (*inputs_of(node)[:1], *node.outputs)
+        )
         if node.op_type in _RULES and is_op(node, node.op_type) and is_static:
             try:
                 _RULES[node.op_type](streams, node)

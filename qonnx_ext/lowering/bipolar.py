@@ -7,14 +7,15 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import (
-    SPARSITY_KEY,
     QONNX_DOMAIN,
+    SPARSITY_KEY,
     annotations_of,
     attribute,
     constant_of,
     datatype_of,
     has_one_reader,
     input_of,
+    inputs_of,
     is_constant,
     is_op,
     set_datatype,
@@ -37,13 +38,23 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
         carriers, ends = _spread(node.outputs[0])
         factors = [_dense_weights(reader) for reader in ends]
         is_read_out = any(value.is_graph_output() for value in carriers)
-        if ends and not is_read_out and all(weights is not None and (np.abs(weights) == 1).all() for weights in factors):
+        if (
+            ends
+            and not is_read_out
+            and all(weights is not None and (np.abs(weights) == 1).all() for weights in factors)
+        ):
             _set_levels(node, carriers, "BINARY", lowest=0.0)
             xnor_layers += ends
-        elif fuses_thresholds and _follows_dense_layer(node) and all(w is not None and np.abs(w).max() > 1 for w in factors):
+        elif (
+            fuses_thresholds
+            and _follows_dense_layer(node)
+            and all(w is not None and np.abs(w).max() > 1 for w in factors)
+        ):
             kept.update(carriers)
         else:
-            node.replace_input_with(1, editor.constant(thresholds.repeat(2, axis=1), datatype=datatype_of(input_of(node, 1))))
+            node.replace_input_with(
+                1, editor.constant(thresholds.repeat(2, axis=1), datatype=datatype_of(input_of(node, 1)))
+            )
             _set_levels(node, carriers, "INT2", lowest=-1.0)
     for node in xnor_layers:
         _count_bits(editor, node)
@@ -52,8 +63,8 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
         if datatype_of(value) == "BIPOLAR" and value not in kept:
             set_datatype(value, "INT2")
     for node in editor.nodes("Gather", "Add", "Mul"):
-        for value in node.inputs:
-            if value is not None and is_constant(value) and datatype_of(value) == "BIPOLAR":
+        for value in filter(is_constant, inputs_of(node)):
+            if datatype_of(value) == "BIPOLAR":
                 set_datatype(value, "INT2")
     return bool(xnor_layers)
 

@@ -48,7 +48,9 @@ def _split_if_channels_are_shared_out(streams: Streams, node: ir.Node) -> None:
     *rows, width = shape_of(carrier)
     channels = {part: np.unique(streams[part].positions % width) for part in parts}
     parts.sort(key=lambda part: channels[part][0])
-    is_whole = all(streams[p].carrier is carrier and streams[p].positions.size == math.prod(rows) * len(channels[p]) for p in parts)
+    is_whole = all(
+        streams[p].carrier is carrier and streams[p].positions.size == math.prod(rows) * len(channels[p]) for p in parts
+    )
     if not is_whole or not np.array_equal(np.concatenate([channels[part] for part in parts]), np.arange(width)):
         return
     editor, sizes = streams.editor, [len(channels[part]) for part in parts]
@@ -78,7 +80,9 @@ def arithmetic(streams: Streams, node: ir.Node) -> None:
         elif data is not None:
             laid_out = data if data.ndim == 0 else shrink(stream.spread(data))
             is_per_channel = laid_out.ndim and varying_axes(laid_out, laid_out.ndim) == {laid_out.ndim - 1}
-            inputs.append(streams.editor.constant(laid_out.reshape(-1) if is_per_channel else laid_out, None, datatype_of(value)))
+            inputs.append(
+                streams.editor.constant(laid_out.reshape(-1) if is_per_channel else laid_out, None, datatype_of(value))
+            )
         else:
             wanted = with_rank(shrink(stream.spread(streams[value].positions)), len(shape_of(stream.carrier)))
             inputs.append(streams.arranged(value, wanted))
@@ -104,7 +108,9 @@ def multithreshold(streams: Streams, node: ir.Node) -> None:
         stream = Stream(streams.reshape(stream.carrier, carrier_shape(lead, width)), stream.positions)
     own = shape_of(stream.carrier)
     table = streams.editor.constant(thresholds[rows.reshape(-1)], datatype=datatype_of(input_of(node, 1)))
-    carrier = streams.editor.copy(node, [stream.carrier, table], [own], data_layout="NHWC" if len(own) == 4 else None)[0]
+    carrier = streams.editor.copy(node, [stream.carrier, table], [own], data_layout="NHWC" if len(own) == 4 else None)[
+        0
+    ]
     streams[output] = Stream(typed_like(carrier, output), stream.positions)
 
 
@@ -115,16 +121,18 @@ def concat(streams: Streams, node: ir.Node) -> None:
     if any(map(is_constant, inputs_of(node))) or not any(value in streams for value in inputs_of(node)):
         raise Refusal("it does not join streams only")
     lead = tuple(size for index, size in enumerate(shape_of(output)) if index != axis)
-    carriers, channels = [], []
+    carriers: list[ir.Value] = []
+    channels, width = [], 0
     for value in inputs_of(node):
         rows = streams.rows(value, axis)
         if len(np.unique(rows.channels)) == rows.width:  # their order can stay pending
             carrier, own = streams.reshape(rows.carrier, carrier_shape(lead, rows.width)), rows.channels
         else:
             carrier, own = streams.channels_last(value, axis), np.arange(len(rows.channels))
-        channels.append(own + sum(shape_of(earlier)[-1] for earlier in carriers))
+        channels.append(own + width)
+        width += shape_of(carrier)[-1]
         carriers.append(carrier)
-    shape = carrier_shape(lead, sum(shape_of(carrier)[-1] for carrier in carriers))
+    shape = carrier_shape(lead, width)
     joined = streams.add("Concat", carriers, shape, output, axis=len(shape) - 1)
     positions = numbered((*lead, shape[-1]))[..., np.concatenate(channels)]
     streams[output] = Stream(joined, np.moveaxis(positions, -1, axis))

@@ -27,7 +27,9 @@ def image_shape(value: ir.Value) -> Shape:
 def planar(window: Window) -> Window:
     if len(window.kernel) != 1:
         return window
-    return Window((*window.kernel, 1), (*window.strides, 1), (*window.dilations, 1), (window.pads[0], 0, window.pads[1], 0))
+    return Window(
+        (*window.kernel, 1), (*window.strides, 1), (*window.dilations, 1), (window.pads[0], 0, window.pads[1], 0)
+    )
 
 
 def sliding_windows(streams: Streams, image: ir.Value, window: Window, result: Shape, depthwise: bool) -> ir.Value:

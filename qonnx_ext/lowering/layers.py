@@ -38,9 +38,15 @@ def matmul(streams: Streams, node: ir.Node) -> None:
     rows = streams.rows(source, -1, in_order=False)
     own = shape_of(rows.carrier)
     is_in_shape = own[-1] == rows.width and (len(own) == 2 or (len(own) == 4 and own[0] == 1))
-    shape = own if is_in_shape else carrier_shape((len(rows.order),) if len(rows.order) == 1 else (1, len(rows.order)), rows.width)
+    shape = (
+        own
+        if is_in_shape
+        else carrier_shape((len(rows.order),) if len(rows.order) == 1 else (1, len(rows.order)), rows.width)
+    )
     matrix = _weights(streams, _for_carrier(weights[None], rows))
-    product = streams.add("MatMul", [streams.reshape(rows.carrier, shape), matrix], (*shape[:-1], weights.shape[1]), output)
+    product = streams.add(
+        "MatMul", [streams.reshape(rows.carrier, shape), matrix], (*shape[:-1], weights.shape[1]), output
+    )
     positions = rows.order[:, None] * weights.shape[1] + np.arange(weights.shape[1], dtype=np.int32)
     streams[output] = Stream(product, positions.reshape(shape_of(output)))
     streams[output] = streams.plain(output)
@@ -76,7 +82,9 @@ def transposed_convolution(streams: Streams, node: ir.Node) -> None:
         ones = streams.editor.constant(np.ones((rows.width, 1, 1, 1)), datatype="BINARY")
         options = {"group": rows.width, "kernel_shape": [1, 1], "strides": list(window.strides)}
         shape = (1, rows.width, *spaced.tolist())
-        image = streams.transpose(streams.add("ConvTranspose", [streams.transpose(image, NCHW), ones], shape, image, **options), NHWC)
+        image = streams.transpose(
+            streams.add("ConvTranspose", [streams.transpose(image, NCHW), ones], shape, image, **options), NHWC
+        )
     reach = (np.array(window.kernel) - 1) * window.dilations
     begins = reach - window.pads[:2]
     pads = np.append(begins, image_shape(output)[1:3] + reach - spaced - begins)
@@ -137,7 +145,7 @@ def _for_carrier(taps: np.ndarray, rows: Rows) -> np.ndarray:
     if len(np.unique(rows.channels)) == len(rows.channels):
         matrix[:, rows.channels] = taps
     else:
-        np.add.at(matrix, (slice(None), rows.channels), taps)
+        np.add.at(matrix.swapaxes(0, 1), rows.channels, taps.swapaxes(0, 1))
     return matrix.reshape(-1, taps.shape[2])
 
 
@@ -149,7 +157,9 @@ def _block_diagonal(view: np.ndarray) -> np.ndarray:
     return dense.reshape(taps, groups * inputs, groups * outputs)
 
 
-def _dense(streams: Streams, image: ir.Value, rows: Rows, view: np.ndarray, window: Window, output: ir.Value) -> ir.Value:
+def _dense(
+    streams: Streams, image: ir.Value, rows: Rows, view: np.ndarray, window: Window, output: ir.Value
+) -> ir.Value:
     view, window = _without_unused_taps(view, window, shape_of(image), image_shape(output))
     if window.kernel != (1, 1) or window.strides != (1, 1) or any(window.pads):
         image = sliding_windows(streams, image, window, image_shape(output), depthwise=False)

@@ -100,10 +100,14 @@ def _is_stream_node(node: ir.Node) -> bool:
         return is_last_axis and (node.op_type == "Split" or not any(map(is_constant, inputs_of(node))))
     if is_op(node, "TopK"):
         is_plain = attribute(node, "largest", 1) and attribute(node, "axis", -1) in (-1, rank - 1)
-        return is_plain and len(node.inputs) == 2 and not node.outputs[0].uses() and not node.outputs[0].is_graph_output()
+        return (
+            is_plain and len(node.inputs) == 2 and not node.outputs[0].uses() and not node.outputs[0].is_graph_output()
+        )
     if is_op(node, "ReduceSum", "Resize", "Upsample"):
         return is_lowered(node)
-    return is_op(node, "Im2Col", "MaxPoolNHWC", "Add", "Sub", "Mul") or (is_op(node, "QuantAvgPool2d") and layout == "NHWC")
+    return is_op(node, "Im2Col", "MaxPoolNHWC", "Add", "Sub", "Mul") or (
+        is_op(node, "QuantAvgPool2d") and layout == "NHWC"
+    )
 
 
 def is_lowered(node: ir.Node) -> bool:

@@ -38,9 +38,13 @@ def max_pool(streams: Streams, node: ir.Node) -> None:
         pooled = streams.add("MaxPoolNHWC", [image], result, image, domain=QONNX_DOMAIN, **options)
     else:  # MaxPoolNHWC pads evenly only; FINN's inference cancels these Transposes
         shape = tuple(result[axis] for axis in NCHW)
-        pooled = streams.transpose(streams.add("MaxPool", [streams.transpose(image, NCHW)], shape, image, **options), NHWC)
+        pooled = streams.transpose(
+            streams.add("MaxPool", [streams.transpose(image, NCHW)], shape, image, **options), NHWC
+        )
     if must_shift:
-        pooled = streams.add("Add", [pooled, streams.editor.constant([bounds.min], datatype=bounds.datatype)], result, source)
+        pooled = streams.add(
+            "Add", [pooled, streams.editor.constant([bounds.min], datatype=bounds.datatype)], result, source
+        )
     streams[output] = Stream.of_rows(pooled, shape_of(output), 1)
 
 
@@ -82,7 +86,9 @@ def window_sums(streams: Streams, source: ir.Value, window: Window, output: ir.V
     bits = ((2**bounds.bits - 1) * math.prod(window.kernel)).bit_length()
     options = {"kernel": window.kernel[0], "stride": window.strides[0], "signed": int(bounds.min < 0)}
     options |= {"ibits": bounds.bits, "obits": bits}
-    sums = streams.add("QuantAvgPool2d", [image], image_shape(output), image, domain=QONNX_DOMAIN, data_layout="NHWC", **options)
+    sums = streams.add(
+        "QuantAvgPool2d", [image], image_shape(output), image, domain=QONNX_DOMAIN, data_layout="NHWC", **options
+    )
     set_datatype(sums, f"{'INT' if bounds.min < 0 else 'UINT'}{bits}")
     return sums
 

@@ -108,7 +108,9 @@ class Streams:
         found = _as_rows(stream.carrier, positions, stream.size)
         if found is None or (in_order and (np.diff(found.order) != 1).any()):
             carrier = self._transposed(stream, positions) or self._from_original(value, axis)
-            found = Rows(carrier, np.arange(positions[..., 0].size), np.arange(positions.shape[-1]), positions.shape[-1])
+            found = Rows(
+                carrier, np.arange(positions[..., 0].size), np.arange(positions.shape[-1]), positions.shape[-1]
+            )
         return found
 
     def channels_last(self, value: ir.Value, axis: int, shape: Shape | None = None) -> ir.Value:
@@ -133,7 +135,9 @@ class Streams:
         if _as_transpose(stream.positions, stream.size) is not None:
             return stream
         shape = shape_of(value)
-        readable = (a for a in range(len(shape)) if _as_rows(stream.carrier, np.moveaxis(stream.positions, a, -1), stream.size))
+        readable = (
+            a for a in range(len(shape)) if _as_rows(stream.carrier, np.moveaxis(stream.positions, a, -1), stream.size)
+        )
         axis = next(readable, -1)
         return Stream.of_rows(self.channels_last(value, axis), shape, axis)
 

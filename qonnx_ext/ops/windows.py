@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, inputs_of, is_constant, optional_input, shape_of
+from qonnx_ext.graph.values import (
+    Shape,
+    attribute,
+    constant_of,
+    input_of,
+    inputs_of,
+    is_constant,
+    optional_input,
+    shape_of,
+)
 from qonnx_ext.ops.refusal import Refusal
 
 

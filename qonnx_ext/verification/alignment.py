@@ -46,7 +46,7 @@ def layouts(source: Shape, target: Shape) -> list[Layout]:
     """The ways in which a Transpose and Reshapes may have turned one shape into the other. The plainest is first."""
     if math.prod(source) != math.prod(target):
         return []
-    found = [((math.prod(source),), (0,))]
+    found: list[Layout] = [((math.prod(source),), (0,))]
     source, target = (tuple(size for size in shape if size > 1) for shape in (source, target))
     for shape, is_source in ((source, True), (target, False)):
         for perm in itertools.islice(itertools.permutations(range(len(shape))), 1, 24):
@@ -118,14 +118,18 @@ def _links(reference: Site, traces: Sequence[Trace], levels: np.ndarray, shape: 
         return
     own = np.stack([reference.levels(trace[reference.value]).reshape(-1) for trace in traces])
     size = own.shape[1]
-    chosen = np.arange(size) if size <= _POSITIONS_COMPARED else np.random.default_rng(0).choice(size, _POSITIONS_COMPARED)
+    chosen = (
+        np.arange(size) if size <= _POSITIONS_COMPARED else np.random.default_rng(0).choice(size, _POSITIONS_COMPARED)
+    )
     theirs = levels[:, chosen]
     shifts = [0 * reference.zero_point, reference.zero_point][: 1 + bool(reference.zero_point.ndim)]
     # Bipolar levels are two apart, and binary ones one.
     gains = (1.0, 0.5, 2.0) if min(np.ptp(own), np.ptp(levels)) <= 1 else (1.0,)
     for layout, shift, gain in itertools.product(layouts(own_shape, shape), shifts, gains):
         positions = rearranged(np.arange(size), layout)[chosen]
-        ours = gain * own[:, positions] + (np.broadcast_to(shift, own_shape).reshape(-1)[positions] if shift.ndim else 0)
+        ours = gain * own[:, positions] + (
+            np.broadcast_to(shift, own_shape).reshape(-1)[positions] if shift.ndim else 0
+        )
         offset = np.sort(theirs - ours, axis=None)[ours.size // 2]
         by_guessing = np.count_nonzero(ours != np.sort(ours, axis=None)[ours.size // 2])
         if by_guessing:

@@ -25,7 +25,9 @@ def walk_build(folder: Path, check: Callable[[ModelWrapper], Report]) -> Report:
     for step in _steps(models):
         model = load_model(models / ("dataflow_parent.onnx" if step == _PARTITIONING else f"{step}.onnx"))
         _inline_partitions(model.graph, models)
-        missing = [node.op_type for node in model.graph.node if node.domain.startswith("finn.") and not custom_op(node, 1)]
+        missing = [
+            node.op_type for node in model.graph.node if node.domain.startswith("finn.") and not custom_op(node, 1)
+        ]
         if missing and report is not None:
             report.warnings.append(f"{step} and later steps are not checked: {missing[0]} needs FINN to be installed")
             break

@@ -31,6 +31,8 @@ def compare(before: ModelWrapper, after: ModelWrapper, inputs: Inputs | None, se
     """Raises ModelError if the first model or the data is bad. A bad second model is not equivalent."""
     if samples is not None and samples < 1:
         raise ModelError(f"the number of samples must be positive, not {samples}")
+    if seed < 0:
+        raise ModelError(f"the seed must not be negative, as {seed} is")
     report = Report()
     with np.errstate(all="ignore"):
         reference = Program(before, input_shapes(after))
@@ -57,9 +59,13 @@ def compare(before: ModelWrapper, after: ModelWrapper, inputs: Inputs | None, se
     return report
 
 
-def _compare_numbers(comparison: Comparison, inputs: Inputs | None, seed: int, count: int | None, report: Report) -> Run:
+def _compare_numbers(
+    comparison: Comparison, inputs: Inputs | None, seed: int, count: int | None, report: Report
+) -> Run:
     before, after = comparison.before, comparison.after
-    given = None if inputs is None else read_samples(inputs, before.inputs, [value.name for value in after.inputs])[:count]
+    given = (
+        None if inputs is None else read_samples(inputs, before.inputs, [value.name for value in after.inputs])[:count]
+    )
     count = len(given) if given is not None else count or _affordable_samples(before, after)
     make = SampleMaker(before, comparison.before_sites, seed)
     held = max(2, min(_ALIGNING_SAMPLES, _ALIGNING_ELEMENTS // (before.elements + after.elements + 1)))
@@ -107,7 +113,10 @@ def _runs(comparison: Comparison, done: list[Run], source: Callable[[], Sample],
 
 def _pursue(comparison: Comparison, run: Run, others: list[Run], make: SampleMaker, tries: int, report: Report) -> None:
     """A site differs, but no output yet. Wander among the samples on which it differs."""
-    for attempt in _runs(comparison, [], lambda: make.near(list(run.sample)), tries):
+    def nearby() -> Sample:
+        return make.near(list(run.sample))
+
+    for attempt in _runs(comparison, [], nearby, tries):
         if attempt.wrong_outputs:
             return _report_fault(comparison, attempt, others, report)
         run = attempt if attempt.wrong_sites else run

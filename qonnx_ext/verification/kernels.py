@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -117,13 +118,11 @@ def _with_bodies(node: ir.Node) -> NodeKernel:
     inputs = [ir.serde.serialize_value(value) for value in dict.fromkeys(values)]
     outputs = [onnx.ValueInfoProto(name=value.name) for value in node.outputs]
     graph = helper.make_graph([ir.serde.serialize_node(node)], "node", inputs, outputs)
-    sessions = []
+    session = functools.cache(lambda: start_session(graph, {"": min(version_of(node), newest_runnable_opset())}))
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            if not sessions:
-                sessions.append(start_session(graph, {"": min(version_of(node), newest_runnable_opset())}))
-            return sessions[0].run(None, {value.name: np.asarray(x, order="C") for value, x in zip(values, operands)})
+            return session().run(None, {value.name: np.asarray(x, order="C") for value, x in zip(values, operands)})
         except Exception as error:  # onnxruntime's exceptions share no other base
             raise ModelError(f"onnxruntime cannot run {describe(node)}: {error}") from error
 

@@ -24,7 +24,9 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
     leading_to_fault = after.upstream(failed.wrong_outputs) if failed.wrong_outputs else after.nodes
     differences = failed.wrong_outputs | failed.wrong_sites
     first = next((v for node in leading_to_fault for v in node.outputs if v in differences), next(iter(differences)))
-    reference = links[first].reference.value if first in failed.wrong_sites else before.outputs[after.outputs.index(first)]
+    reference = (
+        links[first].reference.value if first in failed.wrong_sites else before.outputs[after.outputs.index(first)]
+    )
     right = {value for value in links if value is not first}
     suspects = after.upstream([first], stop=right)[:_NODES_EXAMINED]
     nearby = before.upstream([reference], stop={links[value].reference.value for value in right} - {reference})
@@ -32,7 +34,9 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
     counterparts = [value for value in dict.fromkeys(counterparts) if value in before.varying]
 
     closest = {node: _closest(failed, node.outputs[0], counterparts) for node in suspects}
-    equal = [node.outputs[0] for node, found in closest.items() if found and not found.share and first not in node.outputs]
+    equal = [
+        node.outputs[0] for node, found in closest.items() if found and not found.share and first not in node.outputs
+    ]
     cleared = set(after.upstream(equal, stop=right))
     suspects = [node for node in suspects if node not in cleared]
     runs = list(dict.fromkeys([failed, *others]))
@@ -75,8 +79,10 @@ def _closest(run: Run, value: ir.Value, counterparts: Sequence[ir.Value]) -> Dif
     return min(found, key=lambda difference: (difference.share, difference.largest), default=None)
 
 
-def _unexplained_by_scaling(runs: Sequence[Run], value: ir.Value, counterparts: Sequence[ir.Value]) -> Difference | None:
-    """Streamlining rescales a layer's result, so over the samples each element must lie on a line with the reference's."""
+def _unexplained_by_scaling(
+    runs: Sequence[Run], value: ir.Value, counterparts: Sequence[ir.Value]
+) -> Difference | None:
+    """Streamlining rescales a layer's result, so each element need only be a linear function of the reference's."""
     have = np.stack([run.after[value].reshape(-1) for run in runs]).astype(np.float64)
     have -= have.mean(axis=0)
     found = []

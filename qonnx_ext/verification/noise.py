@@ -38,13 +38,15 @@ class Noise:
         self._program, self._trace, self._sites, self._agreed = program, trace, sites, agreed
         self._known: dict[ir.Value, np.ndarray] = {}
 
-    def __contains__(self, value: ir.Value) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in self._known or value in self._agreed
 
     def of(self, value: ir.Value) -> np.ndarray:
         for node in self._program.upstream([value], stop=self):
             for output, bound in zip(node.outputs, self._through(node)):
-                self._known[output] = np.where(np.isfinite(self._trace[output]), np.nan_to_num(bound, nan=np.inf), _NONE)
+                self._known[output] = np.where(
+                    np.isfinite(self._trace[output]), np.nan_to_num(bound, nan=np.inf), _NONE
+                )
         if value in self._agreed:
             return self._of_dequantizing(self._sites[value])
         if value not in self._program.varying and value.producer() and self._trace[value].dtype.kind == "f":
@@ -61,7 +63,9 @@ class Noise:
         own = EPSILON * (np.abs(x) + np.abs(zero_point * step))
         if _is_short(step):
             steps = x / step
-            own = np.where((steps.astype(np.float64) * step == x) & (steps + zero_point - zero_point == steps), _NONE, own)
+            own = np.where(
+                (steps.astype(np.float64) * step == x) & (steps + zero_point - zero_point == steps), _NONE, own
+            )
         reach = (self.of(quantizer.source) + own).astype(x.dtype)
         return quantizer(x - reach), quantizer(x + reach)
 
@@ -105,11 +109,15 @@ class Noise:
         if is_op(node, *elementwise.OP_TYPES, *_RELATIVE):
             return [self._spread(node, noise)[0] + EPSILON * (result + (node.op_type not in _RELATIVE))]
         return [
-            2 * bound.max(initial=0) + 4 * EPSILON * np.abs(output).max(initial=0) if output.dtype.kind == "f" else bound
+            2 * bound.max(initial=0) + 4 * EPSILON * np.abs(output).max(initial=0)
+            if output.dtype.kind == "f"
+            else bound
             for bound, output in zip(self._shaken(node, noise), outputs)
         ]
 
-    def _spread(self, node: ir.Node, noise: Sequence[np.ndarray], signs: np.random.Generator | None = None) -> list[np.ndarray]:
+    def _spread(
+        self, node: ir.Node, noise: Sequence[np.ndarray], signs: np.random.Generator | None = None
+    ) -> list[np.ndarray]:
         """The change in the outputs when each input in turn is moved by its noise, up and down."""
         operands = [self._trace[value] for value in self._program.reads[node]]
         outputs = [self._trace[value].astype(np.float32) for value in node.outputs]
@@ -117,14 +125,16 @@ class Noise:
         for position, (x, bound) in enumerate(zip(operands, noise)):
             if not bound.any():
                 continue
-            if x.dtype.kind != "f" and not (position == 0 and (is_movement(node) or is_op(node, "Cast") or is_qdq(node))):
+            if x.dtype.kind != "f" and not (
+                position == 0 and (is_movement(node) or is_op(node, "Cast") or is_qdq(node))
+            ):
                 return [np.full(output.shape, np.inf, np.float32) for output in outputs]  # an index or condition
-            shift = bound if signs is None else bound * signs.choice(np.float32([-1, 1]), x.shape)
+            shift = bound if signs is None else bound * signs.choice([-1, 1], x.shape)
             moved = [_like(x, x.astype(np.float64) + sign * shift) for sign in (1, -1)]
             results = [self._program.call(node, [*operands[:position], y, *operands[position + 1 :]]) for y in moved]
             for index, output in enumerate(outputs):
                 changes = [np.abs(r[index] - output) if r[index].shape == output.shape else np.inf for r in results]
-                total[index] = total[index] + np.maximum(*changes)
+                total[index] = total[index] + np.maximum(changes[0], changes[1])
         return total
 
     def _shaken(self, node: ir.Node, noise: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -136,7 +146,9 @@ class Noise:
     def _of_sum(self, node: ir.Node, operands: Sequence[np.ndarray], is_noisy: bool) -> np.ndarray:
         x, output = operands[0], self._trace[node.outputs[0]]
         count = math.prod(attribute(node, "kernel_shape", [x.size // max(output.size, 1)]))
-        divides_exactly = node.op_type == "ReduceSum" or (_is_short(np.float32(1) / np.float32(count)) and not any(attribute(node, "pads", ())))
+        divides_exactly = node.op_type == "ReduceSum" or (
+            _is_short(np.float32(1) / np.float32(count)) and not any(attribute(node, "pads", ()))
+        )
         if not is_noisy and divides_exactly and np.abs(x).max(initial=0) * count < EXACT_IN_FLOAT32 * _grid(x):
             return _NONE
         return EPSILON * math.sqrt(count) * self._program.call(node, [np.abs(x), *operands[1:]])[0]

@@ -61,7 +61,9 @@ class Report:
             if others := [repr(name) for name in self.divergence.suspects if name != self.divergence.node]:
                 lines.append(f"also since the last right tensor: {', '.join(others[:6])}{', ...' * (len(others) > 6)}")
         if self.noise_flips:
-            lines.append(f"values within float noise of a quantizer step that fell on its other side: {self.noise_flips}")
+            lines.append(
+                f"values within float noise of a quantizer step that fell on its other side: {self.noise_flips}"
+            )
         return "\n  ".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,7 +71,10 @@ class Report:
         divergence = asdict(self.divergence) if self.divergence else None
         if divergence and not math.isfinite(divergence["largest_error"]):
             divergence["largest_error"] = None
-        fields = {name: getattr(self, name) for name in ("equivalent", "step", "samples", "noise_flips", "problems", "warnings")}
+        fields = {
+            name: getattr(self, name)
+            for name in ("equivalent", "step", "samples", "noise_flips", "problems", "warnings")
+        }
         return fields | {"divergence": divergence}
 
     def save_failing_input(self, path: PathLike) -> None:

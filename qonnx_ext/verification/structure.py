@@ -25,7 +25,8 @@ def pair_interfaces(before: Program, after: Program, report: Report) -> None:
             report.problems.append(f"the first model has the {kind}s {names}, the second {[v.name for v in theirs]}")
             continue
         if {value.name for value in theirs} == set(names):
-            theirs.sort(key=lambda value, names=names: names.index(value.name))
+            by_name = {value.name: value for value in theirs}
+            theirs[:] = [by_name[name] for name in names]
         for one, other in zip(ours, theirs):
             shapes = static_shape(one), static_shape(other)
             if one.dtype != other.dtype or (None not in shapes and shapes[0] != shapes[1]):

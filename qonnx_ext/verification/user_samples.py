@@ -16,7 +16,9 @@ from qonnx_ext.graph.values import shape_of
 Inputs = np.ndarray | Mapping[str, np.ndarray] | Sequence[Mapping[str, np.ndarray]] | PathLike
 
 
-def read_samples(given: Inputs, inputs: Sequence[ir.Value], other_names: Sequence[str | None]) -> list[list[np.ndarray]]:
+def read_samples(
+    given: Inputs, inputs: Sequence[ir.Value], other_names: Sequence[str | None]
+) -> list[list[np.ndarray]]:
     """Arrays go by the input names of either model, or else by position. Each holds one sample or many."""
     if isinstance(given, (str, os.PathLike)):
         given = _load(given)
@@ -43,7 +45,9 @@ def _load(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
     except OSError as error:
         raise ModelError(f"cannot read {os.fspath(path)!r}: {error.strerror}") from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ModelError(f"{os.fspath(path)!r} is not a .npy or .npz file of numbers; pickles are never loaded") from error
+        raise ModelError(
+            f"{os.fspath(path)!r} is not a .npy or .npz file of numbers; pickles are never loaded"
+        ) from error
 
 
 def _split(data: np.ndarray, value: ir.Value) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qonnx_ext.affine.analysis import Analysis, NoRule
 from qonnx_ext.affine.form import Form
 from qonnx_ext.affine.ratios import whole_quotient
-from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, is_constant, optional_input, shape_of
+from qonnx_ext.graph.values import constant_of, input_of, inputs_of, is_constant
 from qonnx_ext.ops.arrays import shrink, varying_axes
 from qonnx_ext.ops.movement import is_movement, move_data, move_parameter
 from qonnx_ext.ops.ranges import Range

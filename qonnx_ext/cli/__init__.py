@@ -1,0 +1,103 @@
+"""The `qonnx-ext` command. This module imports nothing heavy, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from qonnx_ext import __version__
+from qonnx_ext.errors import ModelError, ModelWarning
+
+_EXIT_CODES = "exit status: 0 on success, 1 if verification or a build fails, 2 on bad input"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    from qonnx_ext.cli import commands
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", ModelWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            return getattr(commands, arguments.command)(arguments)
+        except ModelError as error:
+            print(f"qonnx-ext: error: {error}", file=sys.stderr)
+        except MemoryError:
+            print("qonnx-ext: error: the model does not fit in memory", file=sys.stderr)
+        except KeyboardInterrupt:
+            return 130
+    return 2
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Turn quantized ONNX models into verified integer graphs that FINN builds."
+    parser = _Parser(prog="qonnx-ext", description=description, epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_EXIT_CODES
+        )
+
+    cleanup = command("cleanup", "infer shapes, fold constants and give readable names")
+    convert = command("convert", "convert a model to an integer graph in FINN's dialect")
+    verify = command("verify", "check that two models compute the same, and find where they part")
+    explain = command("explain", "tell what will not become hardware, why, and what to change")
+    build = command("build", "run a FINN build folder with the steps of qonnx_ext")
+
+    for sub in (cleanup, convert, explain):
+        sub.add_argument("model", metavar="MODEL", help="an ONNX file; it is never overwritten")
+        sub.add_argument(
+            "--input-shape", metavar="SHAPE", help="a batch size, or the first input's shape, as 1,3,32,32"
+        )
+    for sub, tag in ((cleanup, "clean"), (convert, "finn")):
+        sub.add_argument("-o", "--output", metavar="OUT", help=f"the file to write (default: MODEL_{tag}.onnx)")
+        sub.add_argument(
+            "--keep-output", metavar="NAME", action="append", help="keep only this output; may be repeated"
+        )
+        sub.add_argument(
+            "--no-verify", action="store_true", help="write the result without comparing it with the original"
+        )
+    for sub in (convert, explain):
+        sub.add_argument(
+            "--max-bits",
+            metavar="N",
+            type=_positive,
+            default=8,
+            help="the widest activation to turn into thresholds (default: 8)",
+        )
+    convert.add_argument("--no-streamline", action="store_true", help="stop before the scales are propagated")
+
+    verify.add_argument("before", metavar="A", help="the reference model")
+    verify.add_argument("after", metavar="B", help="the model to check, or the output folder of a FINN build")
+    verify.add_argument(
+        "--inputs", metavar="FILE", help="an .npy or .npz file of one or many samples (default: made ones)"
+    )
+    verify.add_argument(
+        "--samples", metavar="N", type=_positive, help="how many to run (default: 4 to 256, by model size)"
+    )
+    verify.add_argument("--seed", metavar="N", type=int, default=0, help="for the made samples (default: 0)")
+    verify.add_argument("--save-failing", metavar="FILE", help="write a sample on which the models differ, as .npz")
+    explain.add_argument(
+        "--svg", metavar="FILE", nargs="?", const="", help="draw the graph (default: MODEL_explain.svg)"
+    )
+    for sub in (verify, explain):
+        sub.add_argument("--json", action="store_true", help="print the report as JSON")
+    build.add_argument("folder", metavar="DIR", help="holds model.onnx and dataflow_build_config.json")
+    return parser

@@ -1,0 +1,103 @@
+"""What each command does. Each returns its exit status."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext import pipelines, verification
+from qonnx_ext.errors import ModelError
+from qonnx_ext.explanation.drawing import draw
+from qonnx_ext.explanation.forecast import forecast
+from qonnx_ext.explanation.summary import summarize
+from qonnx_ext.finn import upstream
+from qonnx_ext.finn.directory import build_directory
+from qonnx_ext.graph.files import load_model, output_path, save_model, write_atomically
+from qonnx_ext.graph.names import give_readable_names
+from qonnx_ext.passes.outputs import keep_outputs, remove_constant_outputs
+
+
+def cleanup(arguments: Namespace) -> int:
+    target, reference = output_path(arguments.model, arguments.output, "clean"), _reference(arguments)
+    result = pipelines.rewrite(reference, pipelines.clean)
+    return _deliver(arguments, reference, result, target, [f"{len(result.graph.node)} nodes"])
+
+
+def convert(arguments: Namespace) -> int:
+    target, reference = output_path(arguments.model, arguments.output, "finn"), _reference(arguments)
+    summary = []
+    if not arguments.keep_output:
+        names = [value.name for value in reference.graph.output]
+        reference = pipelines.rewrite(reference, pipelines.infer_static_shapes, remove_constant_outputs)
+        if len(reference.graph.output) < len(names):
+            kept = {value.name for value in reference.graph.output}
+            summary.append(f"dropped constant outputs: {', '.join(repr(name) for name in names if name not in kept)}")
+    passes: list[pipelines.Pass] = [functools.partial(pipelines.convert, max_bits=arguments.max_bits)]
+    if not arguments.no_streamline:
+        passes.append(pipelines.streamline)
+    result = pipelines.rewrite(
+        reference, *passes, lambda editor: summary.extend(summarize(editor, not arguments.no_streamline))
+    )
+    return _deliver(arguments, reference, result, target, summary)
+
+
+def verify(arguments: Namespace) -> int:
+    if arguments.save_failing:
+        for given in filter(None, (arguments.before, arguments.after, arguments.inputs)):
+            output_path(given, arguments.save_failing, "failing")
+    upstream.allow_import_without_tools()
+    options = {"seed": arguments.seed, "samples": arguments.samples}
+    report = verification.verify(arguments.before, arguments.after, arguments.inputs, **options)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    if arguments.save_failing and report.failing_input is not None:
+        report.save_failing_input(arguments.save_failing)
+    return int(not report)
+
+
+def explain(arguments: Namespace) -> int:
+    found = forecast(load_model(arguments.model), arguments.input_shape, arguments.max_bits)
+    if arguments.svg is not None:
+        target = output_path(arguments.model, arguments.svg or None, "explain", ".svg")
+        write_atomically(target, draw(found, Path(arguments.model).name))
+        print(f"wrote {str(target)!r}", file=sys.stderr)
+    print(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
+    return 0
+
+
+def build(arguments: Namespace) -> int:
+    return int(build_directory(Path(arguments.folder)) != 0)
+
+
+def _reference(arguments: Namespace) -> ModelWrapper:
+    """The user's model with the outputs and input shape that they asked for, and no other change."""
+    model = load_model(arguments.model)
+    if not arguments.keep_output and arguments.input_shape is None:
+        return model
+    pruning = [functools.partial(keep_outputs, names=arguments.keep_output)] if arguments.keep_output else []
+    return pipelines.rewrite(
+        model, *pruning, lambda editor: pipelines.infer_static_shapes(editor, arguments.input_shape)
+    )
+
+
+def _deliver(
+    arguments: Namespace, reference: ModelWrapper, result: ModelWrapper, target: Path, summary: list[str]
+) -> int:
+    verdict = "not verified"
+    if not arguments.no_verify:
+        try:
+            report = verification.verify(reference, result)
+        except ModelError as error:
+            raise ModelError(f"cannot verify (--no-verify skips this): {error}") from error
+        if not report:
+            print(f"qonnx-ext: nothing is written, since the result is {report}", file=sys.stderr)
+            return 1
+        verdict = f"verified: {report}"
+    give_readable_names(result.graph)
+    save_model(result, target)
+    print("\n".join([*summary, verdict, f"wrote {str(target)!r}"]))
+    return 0
