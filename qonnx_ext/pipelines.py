@@ -16,7 +16,6 @@ from qonnx_ext.affine.sweep import analyse_activations, analyse_corrections, ana
 from qonnx_ext.errors import ModelWarning
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
-from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.graph.values import inputs_of, is_constant, is_op
 from qonnx_ext.lowering import lower_to_streams
 from qonnx_ext.lowering.bipolar import encode_bipolar_streams
@@ -41,6 +40,7 @@ QuantFilter = Callable[[ModelWrapper, onnx.NodeProto], bool]
 
 DEFAULT_MAX_BITS = 8
 _MAX_TRUNC_BITS = 16  # as in stock FINN, the limit on bits is for Quant nodes only
+_MAX_SWEEPS = 4
 _NOTES_SHOWN = 5
 
 
@@ -157,12 +157,17 @@ def propagate_scales(editor: Editor) -> None:
 
 
 def _sweep(editor: Editor) -> Analysis:
-    analysis = analyse_activations(editor)
-    for node, refusal in analysis.refusals.items():
-        if not isinstance(refusal, (FloatInput, NoRule)) and _reads_integers(analysis, node):
-            editor.note(node, f"stays on floats: {refusal}")
-    commit(analysis)
-    annotate(analysis)
+    """Merging a chain's constants can let a rule through that had refused, so a sweep with refusals is repeated."""
+    for _ in range(_MAX_SWEEPS):
+        analysis = analyse_activations(editor)
+        refusals = {n: why for n, why in analysis.refusals.items() if not isinstance(why, (FloatInput, NoRule))}
+        notes = [(node, why) for node, why in refusals.items() if _reads_integers(analysis, node)]
+        has_changed = commit(analysis)
+        annotate(analysis)
+        if not has_changed or not refusals:
+            break
+    for node, why in notes:
+        editor.note(node, f"stays on floats: {why}")
     return analysis
 
 

@@ -13,6 +13,7 @@ from qonnx_ext.affine.analysis import Analysis
 from qonnx_ext.affine.sweep import analyse_activations
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
+from qonnx_ext.graph.serialization import all_values
 from qonnx_ext.graph.values import is_constant
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.refusal import Refusal
@@ -54,9 +55,7 @@ def tensor_quantization(model: ModelWrapper) -> dict[str, TensorQuantization]:
 
 
 def _by_name(editor: Editor) -> dict[str, ir.Value]:
-    graph = editor.graph
-    values = (*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs))
-    return {value.name or "": value for value in values}
+    return {value.name or "": value for value in all_values(editor.graph)}
 
 
 def _describe(analysis: Analysis, value: ir.Value) -> TensorQuantization:

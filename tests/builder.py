@@ -42,7 +42,9 @@ class Graph:
         node = helper.make_node(op_type, inputs, results, name, domain=domain, **attributes)
         self.nodes.append(node)
         if domain or shape is not None:
-            kind = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, self.shape(inputs[0]) if shape is None else shape)
+            kind = helper.make_tensor_type_proto(
+                onnx.TensorProto.FLOAT, self.shape(inputs[0]) if shape is None else shape
+            )
             self.types |= dict.fromkeys(results, kind)
         else:
             schema, opsets = onnx.defs.get_schema(op_type, self.opset), [helper.make_opsetid("", self.opset)]
@@ -84,24 +86,36 @@ class Graph:
     def batchnorm(self, x, gamma=None):
         channels = self.shape(x)[1]
         gamma = self.random.uniform(0.5, 1.5, channels) if gamma is None else gamma
-        statistics = self.normal(channels, size=0.3), self.normal(channels, size=0.3), self.random.uniform(1, 3, channels)
+        statistics = (
+            self.normal(channels, size=0.3),
+            self.normal(channels, size=0.3),
+            self.random.uniform(1, 3, channels),
+        )
         return self.op("BatchNormalization", x, gamma, *statistics)
 
     def qdq(self, x, scale, zero_point=None, **attributes):
         parameters = [scale] if zero_point is None else [scale, zero_point]
-        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *parameters, **attributes), *parameters, **attributes)
+        return self.op(
+            "DequantizeLinear", self.op("QuantizeLinear", x, *parameters, **attributes), *parameters, **attributes
+        )
 
     def model(self, *outputs, inner_shapes=True):
         def infos(names):
             return [helper.make_value_info(name, self.types[name]) for name in names]
 
         inner = [name for name in self.types if name not in (*self.inputs, *outputs)] if inner_shapes else []
-        graph = helper.make_graph(self.nodes, "test", infos(self.inputs), infos(outputs), self.constants.values(), value_info=infos(inner))
+        graph = helper.make_graph(
+            self.nodes, "test", infos(self.inputs), infos(outputs), self.constants.values(), value_info=infos(inner)
+        )
         for name, datatype in self.datatypes.items():
-            graph.quantization_annotation.add(tensor_name=name).quant_parameter_tensor_names.add(key="finn_datatype", value=datatype)
+            graph.quantization_annotation.add(tensor_name=name).quant_parameter_tensor_names.add(
+                key="finn_datatype", value=datatype
+            )
         version = 2 if any(node.op_type == "Trunc" and len(node.input) == 6 for node in self.nodes) else 1
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid(QONNX, version)]
-        return ModelWrapper(helper.make_model(graph, opset_imports=opsets, ir_version=9), fix_missing_initializer_valueinfo=False)
+        return ModelWrapper(
+            helper.make_model(graph, opset_imports=opsets, ir_version=9), fix_missing_initializer_valueinfo=False
+        )
 
 
 def ints(*values):

@@ -39,7 +39,9 @@ def streamline(model):
 
 
 def lower(model, **options):
-    return pipelines.rewrite(streamline(model), pipelines.make_static, lambda editor: pipelines.lower(editor, **options))
+    return pipelines.rewrite(
+        streamline(model), pipelines.make_static, lambda editor: pipelines.lower(editor, **options)
+    )
 
 
 def samples(model, count=3, seed=0, grid=None):

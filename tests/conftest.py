@@ -21,4 +21,6 @@ _start = onnxruntime.InferenceSession
 _options = onnxruntime.SessionOptions()
 _options.intra_op_num_threads, _options.log_severity_level = 1, 4
 _reused = functools.lru_cache(maxsize=2048)(lambda model: _start(model, _options))
-onnxruntime.InferenceSession = lambda model, *rest, **more: _start(model, *rest, **more) if rest or more else _reused(model)
+onnxruntime.InferenceSession = lambda model, *rest, **more: (
+    _start(model, *rest, **more) if rest or more else _reused(model)
+)

@@ -104,9 +104,13 @@ class _Maker(Graph):
             return self.shared[shape]
         perm = self.random.permutation(len(shape)) if self.chance(0.4) else np.arange(len(shape))
         stored = tuple(np.array(shape)[np.argsort(perm)].tolist())
-        parameters = along(np.empty(shape[output_axis]), perm[output_axis], len(shape)).shape if self.chance(0.4) else None
+        parameters = (
+            along(np.empty(shape[output_axis]), perm[output_axis], len(shape)).shape if self.chance(0.4) else None
+        )
         weights = self.quantize(self.normal(*stored, size=0.6), 0.15, parameters)
-        self.shared[shape] = weights if list(perm) == sorted(perm) else self.op("Transpose", weights, perm=perm.tolist())
+        self.shared[shape] = (
+            weights if list(perm) == sorted(perm) else self.op("Transpose", weights, perm=perm.tolist())
+        )
         return self.shared[shape]
 
     def product(self, x):
@@ -115,7 +119,9 @@ class _Maker(Graph):
             flipped = self.chance(0.5)
             weights = self.quantized_weights(*(shape[1], width)[:: -1 if flipped else 1], output_axis=int(not flipped))
             bias = [self.offsets(width)] * self.chance(0.7)
-            return self.op("Gemm", x, weights, *bias, transB=int(flipped), alpha=self.pick([1.0, 0.5]), beta=self.pick([1.0, 2.0]))
+            return self.op(
+                "Gemm", x, weights, *bias, transB=int(flipped), alpha=self.pick([1.0, 0.5]), beta=self.pick([1.0, 2.0])
+            )
         if len(shape) > 1 and self.chance(0.15):
             return self.op("MatMul", self.quantized_weights(width, shape[-2], output_axis=0), x)
         if len(shape) > 1 and self.depth[x] == 0 and self.chance(0.15):
@@ -136,7 +142,9 @@ class _Maker(Graph):
         if self.chance(0.2):
             weights = self.quantized_weights(shape[1], width // group, *kernel, output_axis=1)
             return self.op("ConvTranspose", x, weights, *bias, **attributes)
-        return self.op("Conv", x, self.quantized_weights(width, shape[1] // group, *kernel, output_axis=0), *bias, **attributes)
+        return self.op(
+            "Conv", x, self.quantized_weights(width, shape[1] // group, *kernel, output_axis=0), *bias, **attributes
+        )
 
     def arithmetic(self, x):
         shape = self.parameter_shape(self.shape(x), 0.6)
@@ -176,7 +184,9 @@ class _Maker(Graph):
     def move(self, x):
         shape = self.shape(x)
         axis = int(self.random.integers(len(shape)))
-        kind = self.pick(["Transpose", "Transpose", "Reshape", "Flatten", "Unsqueeze", "Slice", "Gather", "Split", "Pad", "Resize"])
+        kind = self.pick(
+            ["Transpose", "Transpose", "Reshape", "Flatten", "Unsqueeze", "Slice", "Gather", "Split", "Pad", "Resize"]
+        )
         if kind == "Transpose":
             return self.op(kind, x, perm=self.random.permutation(len(shape)).tolist() if self.chance(0.8) else None)
         if kind == "Reshape":
@@ -196,7 +206,9 @@ class _Maker(Graph):
         if kind == "Pad" and math.prod(shape) < 100:
             pads = np.zeros((2, len(shape)), np.int64)
             pads[self.pick([0, 1]), axis] = 1
-            return self.op(kind, x, pads.reshape(-1), *[0.5] * self.chance(0.2), mode=self.pick(["constant", "constant", "edge"]))
+            return self.op(
+                kind, x, pads.reshape(-1), *[0.5] * self.chance(0.2), mode=self.pick(["constant", "constant", "edge"])
+            )
         if kind == "Resize" and len(shape) == 4 and math.prod(shape) < 100:
             return self.op(kind, x, [], [1, 1, 2, self.pick([1, 2])], mode="nearest")
         return self.op("Identity", x)
@@ -212,7 +224,9 @@ class _Maker(Graph):
             return self.op(self.pick(["GlobalAveragePool", "GlobalMaxPool"]), x)
         count = len(shape) - 2
         attributes = {"kernel_shape": [2] * count, "strides": [self.pick([1, 2])] * count}
-        attributes |= self.pick([{}, {}, {"pads": [1] * 2 * count}, {"pads": [0] * count + [1] * count}, {"ceil_mode": 1}])
+        attributes |= self.pick(
+            [{}, {}, {"pads": [1] * 2 * count}, {"pads": [0] * count + [1] * count}, {"ceil_mode": 1}]
+        )
         if self.chance(0.6):
             return self.op("MaxPool", x, **attributes)
         return self.op("AveragePool", x, count_include_pad=int("pads" in attributes and self.chance(0.5)), **attributes)

@@ -95,11 +95,13 @@ class Analysis:
         raise FloatInput(form.cause or f"{value.name!r} is not of type float32")
 
     def centered(self, operand: Integers) -> Integers | None:
-        """The same tensor with its zero point moved into the base, if that is a whole number of steps."""
-        offset = whole_quotient(operand.bias, operand.scale)
-        if offset is None or np.abs(offset).max() > 2**16:
-            return None
-        return replace(self.with_constant("Add", operand, offset), scale=operand.scale)
+        """The same tensor with its zero point moved into the base, if that is a number of whole or half steps."""
+        for parts in (1, 2):
+            offset = whole_quotient(operand.bias * parts, operand.scale)
+            if offset is not None and np.abs(offset).max() <= 2**16:
+                finer = self.with_constant("Mul", operand, np.array(float(parts)))
+                return replace(self.with_constant("Add", finer, offset), scale=operand.scale / parts)
+        return None
 
     def with_constant(self, op_type: str, operand: Integers, whole: np.ndarray) -> Integers:
         """Add whole numbers to the base, or multiply it by them. Readers that need the same share one node."""

@@ -16,7 +16,8 @@ from qonnx_ext.ops.quantizers import is_integer_quantizer
 def analyse_activations(editor: Editor) -> Analysis:
     analysis = Analysis(editor, ACTIVATION_RULES)
     for node in editor.nodes():
-        analysis.visit(node)
+        if not is_constant(node.outputs[0]):
+            analysis.visit(node)
     return analysis
 
 
@@ -46,9 +47,12 @@ def analyse_corrections(editor: Editor) -> Analysis:
     return analysis
 
 
-def commit(analysis: Analysis) -> None:
-    """Walk back from the outputs, and spell each tensor that is still needed by its form: a Mul and an Add."""
-    editor = analysis.editor
+def commit(analysis: Analysis) -> bool:
+    """Walk back from the outputs, and spell each tensor that is still needed by its form: a Mul and an Add.
+
+    Returns whether any tensor changed.
+    """
+    editor, has_changed = analysis.editor, False
     pending, seen = list(editor.graph.outputs), set()
     while pending:
         value = pending.pop()
@@ -59,10 +63,12 @@ def commit(analysis: Analysis) -> None:
         if form is not None and (spelled := _spell(analysis, value, form)) is not None:
             editor.replace(value, spelled)
             pending.append(form.base)
+            has_changed = True
         elif editor.cursor is not None:
             pending += values_read(editor.cursor)
     editor.cursor = None
     editor.sweep()
+    return has_changed
 
 
 def annotate(analysis: Analysis) -> None:

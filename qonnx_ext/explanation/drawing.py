@@ -21,7 +21,10 @@ def draw(forecast: Forecast, title: str) -> bytes:
     skips = sorted((source, row) for row, part in enumerate(parts) for source in part.sources if source != row - 1)
     lanes = _lanes(skips)
     left = _MARGIN + _LANE * (max(lanes, default=0) + 2)
-    captions = [_printable(p.name + (f": {p.reason}" if p.reason and (p.kind == "blocking" or p.is_layer) else "")) for p in parts]
+    captions = [
+        _printable(p.name + (f": {p.reason}" if p.reason and (p.kind == "blocking" or p.is_layer) else ""))
+        for p in parts
+    ]
     width = (
         max(left + _BOX_WIDTH + _CHARACTER * max(map(len, captions), default=0), _CHARACTER * 1.2 * len(title), 560)
         + 40

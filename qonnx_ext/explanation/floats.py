@@ -64,9 +64,7 @@ def float_reasons(editor: Editor) -> dict[ir.Node, str]:
             reasons[node] = f"it reads floats, since {refusal}" if node in quantized else BEFORE_QUANTIZER
         elif _is_quantizer(node):
             sources = [value.producer() for value in inputs_of(node)[:1]]
-            reasons[node] = (
-                _OF_FLOATS if quantized.intersection(sources) else "it quantizes the input"
-            )
+            reasons[node] = _OF_FLOATS if quantized.intersection(sources) else "it quantizes the input"
         elif refusal is not None:
             reasons[node] = "it is float by nature" if isinstance(refusal, NoRule) else str(refusal)
         elif node not in quantized:

@@ -17,8 +17,8 @@ from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.values import is_op, values_read
 from qonnx_ext.lowering.placement import Place, downstream, place
-from qonnx_ext.passes.outputs import remove_constant_outputs
 from qonnx_ext.ops.movement import is_movement
+from qonnx_ext.passes.outputs import remove_constant_outputs
 
 _NO_LAYER = "FINN has no layer for it"
 _SEPARATED = "it lies before or behind a node that stays on the host"
@@ -103,9 +103,13 @@ def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipeli
         if where is Place.BLOCKING
     }
     # Scaling that is there only for another node's sake is not blamed while that node can be.
-    blamed = {n: why for n, why in blocking.items() if not is_movement(n) and not why.startswith(BYSTANDERS)} or blocking
+    blamed = {
+        n: why for n, why in blocking.items() if not is_movement(n) and not why.startswith(BYSTANDERS)
+    } or blocking
     for origin, part in parts.items():
-        nodes = [n for n in found.get(origin, ()) if not part.is_layer or is_layer(n) or not reads_floats(n) or n in blamed]
+        nodes = [
+            n for n in found.get(origin, ()) if not part.is_layer or is_layer(n) or not reads_floats(n) or n in blamed
+        ]
         if culprits := [node for node in nodes if node in blamed]:
             part.kind, part.reason = "blocking", blamed[culprits[0]]
         elif any(places[node] is not Place.HOST for node in nodes):
@@ -113,7 +117,9 @@ def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipeli
         elif nodes:
             part.reason = reasons.get(origin, "") if reads_floats(nodes[0]) else unlowered.get(nodes[0], _SEPARATED)
     _inherit(list(parts.values()), [origin in found for origin in parts])
-    shuffles = [node for node in places if places[node] is Place.HARDWARE and is_op(node, "Transpose") and not _cancels(node)]
+    shuffles = [
+        node for node in places if places[node] is Place.HARDWARE and is_op(node, "Transpose") and not _cancels(node)
+    ]
     if names := ", ".join(dict.fromkeys(repr(origin_of(node)) for node in shuffles)):
         notes.append(f"data is reordered at {names}; that needs the Shuffle layer of finn-plus or FINN dev")
     return Forecast(list(parts.values()), notes)

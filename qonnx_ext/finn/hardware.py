@@ -77,18 +77,16 @@ def _prepared(region: ModelWrapper) -> ModelWrapper:
             editor.replace(output, _pixel_padding(editor, node))
         elif node.op_type == "Split" and len(node.inputs) == 1:
             sizes = [shape_of(value)[attribute(node, "axis", 0)] for value in node.outputs]
-            node.resize_inputs(2)
-            node.replace_input_with(1, editor.constant(sizes, np.int64))
+            editor.set_input(node, 1, editor.constant(sizes, np.int64))
         elif node.op_type not in ("ConvTranspose", "Split"):
             editor.replace(output, editor.reshape(source, shape_of(output)))
     # Stream duplication overlooks forks at a graph's inputs and outputs, so put a node between.
-    for position, value in enumerate(graph.outputs):
-        graph.outputs[position] = typed_like(editor.add("Identity", [value]), value)
+    editor.set_outputs([typed_like(editor.add("Identity", [value]), value) for value in graph.outputs])
     for value in graph.inputs:
         readers = value.uses()
         inner = typed_like(editor.add("Identity", [value]), value)
         for reader, position in readers:
-            reader.replace_input_with(position, inner)
+            editor.set_input(reader, position, inner)
     editor.sweep()
     return close_model(editor)
 
@@ -184,7 +182,7 @@ def _without_layout_changes(model: ModelWrapper) -> ModelWrapper:
             if perm == sorted(perm):
                 editor.replace(node.outputs[0], input_of(earlier))
         elif is_op(earlier, "Reshape") and node.op_type == "MVAU" and _merges_vectors(earlier):
-            node.replace_input_with(0, input_of(earlier))
+            editor.set_input(node, 0, input_of(earlier))
     editor.sweep()
     return close_model(editor)
 

@@ -97,6 +97,8 @@ def step_create_dataflow_partition(model: ModelWrapper, cfg: Any) -> ModelWrappe
         raise upstream.user_error(findings)
     if findings:
         print(f"qonnx_ext: {findings}")
+    if any(node.op_type in ("StreamingConcat", "StreamingSplit") for node in model.graph.node):
+        upstream.mend_folding_of_concat()
     return upstream.stock_step("step_create_dataflow_partition")(model, cfg)
 
 

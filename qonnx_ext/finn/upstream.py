@@ -48,6 +48,14 @@ def inferences() -> dict[str, Any]:
     return {name: item for module in modules for name, item in vars(module).items() if name.startswith("Infer")}
 
 
+def mend_folding_of_concat() -> None:
+    """FINN dev folds a Concat or Split by numpy integers, which its own qonnx then refuses as attribute values."""
+    folding = importlib.import_module("finn.transformation.fpgadataflow.set_folding")
+    divisors = getattr(folding, "common_divisors", None)
+    if divisors is not None and not all(type(divisor) is int for divisor in divisors([2, 2])):
+        vars(folding)["common_divisors"] = lambda numbers: [int(divisor) for divisor in divisors(numbers)]
+
+
 def user_error(message: str) -> Exception:
     """finn-plus prints its FINNUserError without a traceback."""
     has_own = importlib.util.find_spec("finn.util.exception") is not None

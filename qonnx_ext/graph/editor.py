@@ -15,6 +15,7 @@ from qonnx_ext.graph.values import (
     Shape,
     annotations_of,
     inner_nodes,
+    make_attributes,
     set_datatype,
     shape_of,
     values_read,
@@ -35,6 +36,7 @@ class Editor:
         self.remarks: dict[str, str] = {}  # the notes on nodes, by origin
         self._names = NamePool(tensor_names | {node.name or "" for node in self.graph})
         self._newly_named: set[ir.Value] = set()
+        self._is_swept = False
 
     @property
     def opset(self) -> int:
@@ -78,14 +80,14 @@ class Editor:
         first = inputs[0]
         assert first is not None
         output = self._value(f"{op_type}_out", first.shape if shape is None else shape, dtype or first.dtype)
-        self._insert(ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes), outputs=[output]))
+        self._insert(ir.Node(domain, op_type, inputs, make_attributes(attributes), outputs=[output]))
         return output
 
     def add_with_outputs(
         self, op_type: str, inputs: Sequence[ir.Value], shapes: Sequence[Shape], **attributes: Any
     ) -> list[ir.Value]:
         outputs = [self._value(f"{op_type}_out", shape, inputs[0].dtype) for shape in shapes]
-        self._insert(ir.Node("", op_type, inputs, ir.convenience.convert_attributes(attributes), outputs=outputs))
+        self._insert(ir.Node("", op_type, inputs, make_attributes(attributes), outputs=outputs))
         return outputs
 
     def copy(
@@ -102,7 +104,7 @@ class Editor:
             for i, old in enumerate(node.outputs)
         ]
         kept = [found for name, found in node.attributes.items() if name not in attributes]
-        changed = ir.convenience.convert_attributes(attributes)
+        changed = make_attributes(attributes)
         self._insert(ir.Node(node.domain, node.op_type, inputs, [*kept, *changed], outputs=outputs))
         return outputs
 
@@ -118,6 +120,7 @@ class Editor:
         """Make the readers of a node's output read an equal value. Output names and annotations carry over."""
         if old is new:
             return
+        self._is_swept = False
         for reader, position in old.uses():
             reader.replace_input_with(position, new)
         if old.is_graph_output():
@@ -131,6 +134,17 @@ class Editor:
         for key, entry in annotations_of(old).items():
             annotations_of(new).setdefault(key, entry)
 
+    def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
+        self._is_swept = False
+        if position >= len(node.inputs):
+            node.resize_inputs(position + 1)
+        node.replace_input_with(position, value)
+
+    def set_outputs(self, values: Sequence[ir.Value]) -> None:
+        self._is_swept = False
+        self.graph.outputs.clear()
+        self.graph.outputs.extend(values)
+
     @staticmethod
     def can_be_output(value: ir.Value) -> bool:
         """qonnx needs each graph output to come from a node of its own: it drops a bare initializer."""
@@ -138,6 +152,9 @@ class Editor:
 
     def sweep(self) -> None:
         """Drop the nodes and initializers that no graph output depends on."""
+        if self._is_swept:
+            return
+        self._is_swept = True
         live: set[ir.Node] = set()
         pending = list(self.graph.outputs)
         while pending:
@@ -163,6 +180,7 @@ class Editor:
             type=None if dtype is None else ir.TensorType(dtype),
         )
         self._newly_named.add(value)
+        self._is_swept = False
         return value
 
     def _insert(self, node: ir.Node) -> None:

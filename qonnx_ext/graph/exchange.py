@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 from qonnx.core.modelwrapper import ModelWrapper
@@ -13,37 +10,27 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.serialization import all_values, read_proto, root_cause, write_proto
 from qonnx_ext.graph.structure import all_names
 from qonnx_ext.graph.validate import validate
 from qonnx_ext.graph.values import QONNX_DOMAIN, annotations_of, attribute
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 
 FORMER_QONNX_DOMAINS = ("finn", "finn.custom_op.general", "onnx.brevitas")
-_LARGE_TENSOR_ELEMENTS = 4096
 
 
 def open_model(model: ModelWrapper) -> Editor:
     """Check the structure, and return the live nodes in order, with one spelling for domains and operators."""
     proto = model.model
     order = validate(proto)
-    try:
-        opened = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        raise ModelError(f"the model is malformed: {_root_cause(error)}") from error
+    opened = read_proto(proto)
     graph = opened.graph
     nodes = list(graph)
-    graph.extend(nodes[index] for index in order)
-    inputs = [value for value in graph.inputs if not value.is_initializer()]
-    graph.inputs.clear()
-    graph.inputs.extend(inputs)
-    _read_annotations(proto.graph, graph)
+    if order != list(range(len(nodes))):
+        graph.extend(nodes[index] for index in order)
     _inline_functions(opened)
-    editor = Editor(opened, all_names(proto.graph) | {value.name or "" for value in _values(graph)})
+    editor = Editor(opened, all_names(proto.graph) | {value.name or "" for value in all_values(graph)})
     editor.sweep()
-    for value in graph.initializers.values():
-        assert value.const_value is not None
-        value.const_value = detached(value.const_value)
-        value.shape, value.dtype = ir.Shape(value.const_value.shape.numpy()), value.const_value.dtype
     _normalize_spelling(graph)
     _give_outputs_producers(editor)
     opened.ir_version = max(opened.ir_version, 4)  # before that, initializers had to be graph inputs
@@ -51,45 +38,7 @@ def open_model(model: ModelWrapper) -> Editor:
 
 
 def close_model(editor: Editor) -> LinearModelWrapper:
-    proto = ir.serde.serialize_model(editor.model)
-    for value in _values(editor.graph):
-        if entries := annotations_of(value):
-            annotation = proto.graph.quantization_annotation.add(tensor_name=value.name)
-            for key, entry in entries.items():
-                annotation.quant_parameter_tensor_names.add(key=key, value=entry)
-    return LinearModelWrapper.around(proto).cleanup()
-
-
-def detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A tensor that can be renamed without touching the proto it came from. Large data is read only on use."""
-    if isinstance(tensor, ir.ExternalTensor):
-        raise ModelError(f"the external data of tensor {tensor.name!r} was not loaded")
-    try:
-        data = tensor.numpy()
-    except (ValueError, TypeError, AssertionError) as error:
-        raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape and type") from error
-    if tensor.dtype == ir.DataType.STRING:
-        return ir.StringTensor(data)
-    if math.prod(data.shape) < _LARGE_TENSOR_ELEMENTS:
-        return ir.Tensor(data, tensor.dtype)
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(data.shape))
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)
-
-
-def _values(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
-
-
-def _read_annotations(proto: onnx.GraphProto, graph: ir.Graph) -> None:
-    """Take them over from onnx_ir, which keeps them under a private key."""
-    annotations = {entry.tensor_name: entry.quant_parameter_tensor_names for entry in proto.quantization_annotation}
-    for value in _values(graph):
-        if value.name in annotations:
-            value.meta.clear()
-            annotations_of(value).update((entry.key, entry.value) for entry in annotations[value.name] if entry.key)
+    return LinearModelWrapper.around(write_proto(editor.model)).cleanup()
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -100,7 +49,7 @@ def _inline_functions(model: ir.Model) -> None:
         try:
             InlinePass()(model)
         except (ir.passes.PassError, ir.passes.InvariantError, ValueError, RecursionError) as error:
-            raise ModelError(f"the model's local functions cannot be inlined: {_root_cause(error)}") from error
+            raise ModelError(f"the model's local functions cannot be inlined: {root_cause(error)}") from error
 
 
 def _normalize_spelling(graph: ir.Graph) -> None:
@@ -110,6 +59,7 @@ def _normalize_spelling(graph: ir.Graph) -> None:
         found = f"opset {opset}" if opset else "no default opset"
         raise ModelError(f"the model imports {found}; opset {limits.MIN_OPSET} or newer is needed")
     imports = {"": opset}  # qonnx takes the first entry for the default opset
+    imports |= {name: declared[name] for name in declared if name not in ("", "ai.onnx", *FORMER_QONNX_DOMAINS)}
     trunc_versions = set()
     for node in ir.traversal.RecursiveGraphIterator(graph):
         if not node.outputs or not node.outputs[0].name:

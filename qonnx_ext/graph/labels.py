@@ -11,11 +11,9 @@ ORIGIN_KEY = "qonnx_ext.origin"
 def origin_of(node: ir.Node | onnx.NodeProto) -> str:
     """The node's name in the user's file; for an unnamed node, that of its first output."""
     if isinstance(node, ir.Node):
-        recorded, outputs = node.metadata_props.get(ORIGIN_KEY), [value.name for value in node.outputs]
-    else:
-        recorded = next((entry.value for entry in node.metadata_props if entry.key == ORIGIN_KEY), None)
-        outputs = list(node.output)
-    return recorded or node.name or next(filter(None, outputs), "")
+        return node.metadata_props.get(ORIGIN_KEY) or node.name or next((v.name for v in node.outputs if v.name), "")
+    recorded = [entry.value for entry in node.metadata_props if entry.key == ORIGIN_KEY]
+    return next(filter(None, (*recorded, node.name, *node.output)), "")
 
 
 def describe(node: ir.Node | onnx.NodeProto) -> str:

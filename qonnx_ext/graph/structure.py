@@ -8,10 +8,11 @@ import onnx
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.values import may_have_bodies
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
+    for attribute in node.attribute if may_have_bodies(node.domain, node.op_type) else ():
         if attribute.type == onnx.AttributeProto.GRAPH:
             yield attribute.g
         elif attribute.type == onnx.AttributeProto.GRAPHS:

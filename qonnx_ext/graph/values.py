@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,20 @@ DATATYPE_KEY, LAYOUT_KEY, SPARSITY_KEY = "finn_datatype", "tensor_layout", "tens
 
 Shape = tuple[int, ...]
 
+_ATTRIBUTE_TYPES = {
+    int: ir.AttributeType.INT,
+    float: ir.AttributeType.FLOAT,
+    str: ir.AttributeType.STRING,
+    list: ir.AttributeType.INTS,
+}
+
 
 def static_shape(value: ir.Value) -> Shape | None:
     """The shape, if all of it is known."""
     if value.shape is None:
         return None
     dims: Any = value.shape.dims
-    return dims if all(type(size) is int for size in dims) else None
+    return None if ir.SymbolicDim in map(type, dims) else dims
 
 
 def shape_of(value: ir.Value) -> Shape:
@@ -63,6 +70,19 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
+def make_attributes(settings: Mapping[str, Any]) -> list[ir.Attr]:
+    """Those that are not None. A list holds integers. onnx_ir's own conversion is many times slower."""
+    return [
+        ir.Attr(name, _ATTRIBUTE_TYPES[type(x)], tuple(x) if type(x) is list else x)
+        for name, x in settings.items()
+        if x is not None
+    ]
+
+
+def set_attributes(node: ir.Node, settings: Mapping[str, Any]) -> None:
+    node.attributes.update({made.name: made for made in make_attributes(settings)})
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether this is one of the named standard or QONNX operators, and not a namesake from another domain."""
     return node is not None and node.op_type in op_types and node.domain in ("", QONNX_DOMAIN)
@@ -77,20 +97,25 @@ def has_one_reader(value: ir.Value) -> bool:
     return len(value.uses()) == 1 and not value.is_graph_output()
 
 
-def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
+def may_have_bodies(domain: str, op_type: str) -> bool:
+    """Looking through every node's attributes for subgraphs would be a good part of a pass's time."""
+    return domain != QONNX_DOMAIN if domain else op_type in ("If", "Loop", "Scan", "SequenceMap")
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
     """The nodes in the bodies of an If, Loop or Scan, at any depth."""
-    for found in node.attributes.values():
-        if found.type is ir.AttributeType.GRAPH:
-            yield from ir.traversal.RecursiveGraphIterator(found.value)
-        elif found.type is ir.AttributeType.GRAPHS:
-            for body in found.value:
-                yield from ir.traversal.RecursiveGraphIterator(body)
+    if not may_have_bodies(node.domain, node.op_type):
+        return []
+    bodies = [found.value for found in node.attributes.values() if found.type is ir.AttributeType.GRAPH]
+    return [inner for body in bodies for inner in ir.traversal.RecursiveGraphIterator(body)]
 
 
 def values_read(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the values of its graph that its bodies capture."""
-    captured = [value for inner in inner_nodes(node) for value in inputs_of(inner) if value.graph is node.graph]
-    return inputs_of(node) + captured
+    values = inputs_of(node)
+    for inner in inner_nodes(node):
+        values += [value for value in inputs_of(inner) if value.graph is node.graph]
+    return values
 
 
 def annotations_of(value: ir.Value) -> dict[str, str]:

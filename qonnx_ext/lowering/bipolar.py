@@ -18,6 +18,7 @@ from qonnx_ext.graph.values import (
     inputs_of,
     is_constant,
     is_op,
+    set_attributes,
     set_datatype,
 )
 from qonnx_ext.ops.movement import RESHAPES
@@ -52,8 +53,8 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
         ):
             kept.update(carriers)
         else:
-            node.replace_input_with(
-                1, editor.constant(thresholds.repeat(2, axis=1), datatype=datatype_of(input_of(node, 1)))
+            editor.set_input(
+                node, 1, editor.constant(thresholds.repeat(2, axis=1), datatype=datatype_of(input_of(node, 1)))
             )
             _set_levels(node, carriers, "INT2", lowest=-1.0)
     for node in xnor_layers:
@@ -95,8 +96,7 @@ def _follows_dense_layer(node: ir.Node) -> bool:
 
 
 def _set_levels(node: ir.Node, carriers: list[ir.Value], datatype: str, lowest: float) -> None:
-    changes = ir.convenience.convert_attributes({"out_dtype": datatype, "out_scale": 1.0, "out_bias": lowest})
-    node.attributes.update({change.name: change for change in changes})
+    set_attributes(node, {"out_dtype": datatype, "out_scale": 1.0, "out_bias": lowest})
     for value in carriers:
         set_datatype(value, datatype)
 

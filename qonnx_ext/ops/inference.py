@@ -11,8 +11,8 @@ import onnx_ir as ir
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.exchange import detached
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.serialization import read_tensor
 from qonnx_ext.graph.values import attribute, constant_of, inner_nodes, input_of, inputs_of, is_constant, static_shape
 from qonnx_ext.ops.movement import RESHAPES, move_data
 from qonnx_ext.ops.qdq import is_qdq
@@ -49,9 +49,12 @@ def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> N
         if is_qonnx_quantizer(node) or is_qdq(node):
             check_parameters(node)
         if node.op_type == "Constant" and isinstance(tensor := attribute(node, "value"), ir.TensorProtocol):
-            output = node.outputs[0]
-            output.const_value = detached(tensor)
-            output.dtype, output.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+            output, constant = node.outputs[0], read_tensor(ir.serde.serialize_tensor(tensor))
+            output.const_value, output.type, output.shape = (
+                constant,
+                ir.TensorType(constant.dtype),
+                ir.Shape(constant.shape.numpy()),
+            )
             continue
         for value, (kind, shape) in zip(node.outputs, inference(node)):
             value.type, value.shape = kind or value.type, _merged(shape, value.shape)
@@ -101,7 +104,7 @@ def _is_computable(node: ir.Node) -> bool:
         return static_shape(input_of(node)) is not None
     if not all(map(is_constant, inputs_of(node))) or is_qdq(node) or node.op_type.startswith(_RANDOM):
         return False
-    return is_known_operator(node) and next(inner_nodes(node), None) is None
+    return is_known_operator(node) and not inner_nodes(node)
 
 
 def _compute(node: ir.Node) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -104,12 +105,10 @@ def check_parameters(node: ir.Node) -> None:
             continue
         if data.dtype.kind in "OSUc" or not data.size:
             raise ModelError(f"{describe(node)} has a {role} that is not a real number")
-        data = data.astype(np.float64)
-        invalid = ~np.isfinite(data)
-        if role != "zero point":
-            invalid |= data == 0 if role == "scale" else (data < 1) | (data > 64)
-        if invalid.any():
-            raise ModelError(f"{describe(node)} has a {role} of {data[invalid][0]:g}")
+        for number in map(float, data.reshape(1) if data.size == 1 else np.unique(data.astype(np.float64))):
+            is_meaningless = number == 0 if role == "scale" else role == "bit width" and not 1 <= number <= 64
+            if is_meaningless or not math.isfinite(number):
+                raise ModelError(f"{describe(node)} has a {role} of {number:g}")
 
 
 def aligned_parameter(node: ir.Node, position: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -34,6 +35,7 @@ class Range:
         return cls.between(low, high, bool(low == -1 and high == 1 and data.all()))
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def of_datatype(cls, name: str | None) -> Range | None:
         """None unless this names an integer datatype of QONNX or ONNX."""
         if name in ("BIPOLAR", "TERNARY"):
@@ -44,17 +46,17 @@ class Range:
         count = 2.0 ** int(found[2])
         return cls.between(0, count - 1) if found[1] else cls.between(-count / 2, count / 2 - 1)
 
-    @property
+    @functools.cached_property
     def min(self) -> int:
         return int(self.low.min())
 
-    @property
+    @functools.cached_property
     def max(self) -> int:
         return int(self.high.max())
 
     @property
     def is_exact_in_float32(self) -> bool:
-        return max(-self.low.min(), self.high.max()) <= EXACT_IN_FLOAT32
+        return max(-self.min, self.max) <= EXACT_IN_FLOAT32
 
     @property
     def bits(self) -> int:

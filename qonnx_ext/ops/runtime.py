@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx import helper
-from qonnx.custom_op.registry import getCustomOp
+from qonnx.custom_op import registry
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
@@ -22,14 +22,16 @@ Kernel = Callable[[Sequence[np.ndarray | None]], list[np.ndarray]]
 def custom_op(node: onnx.NodeProto, version: int) -> Any | None:
     """The CustomOp that qonnx, FINN or the user has registered for a node."""
     try:
-        return getCustomOp(node, onnx_opset_version=version)
+        return registry.getCustomOp(node, onnx_opset_version=version)
     except Exception:  # older qonnx raises bare Exceptions, and a domain's module may fail in any way
         return None
 
 
 def version_of(node: ir.Node) -> int:
+    """Before qonnx had versions of custom operators, it gave them the default opset to run their inner nodes with."""
     assert node.graph is not None
-    return node.graph.opset_imports[node.domain]
+    is_versioned = node.domain == "com.microsoft" or hasattr(registry, "get_supported_versions")
+    return node.graph.opset_imports[node.domain if is_versioned else ""]
 
 
 def kernel_of(node: ir.Node) -> Kernel:

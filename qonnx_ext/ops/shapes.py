@@ -12,6 +12,7 @@ from onnx import helper
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.serialization import type_proto
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
@@ -67,7 +68,7 @@ class ShapeInference:
         return answer
 
     def _standard(self, node: ir.Node, proto: onnx.NodeProto) -> list[TensorInfo]:
-        types = {value.name or "": _type_proto(value) for value in values_read(node) if value.type is not None}
+        types = {value.name or "": type_proto(value) for value in values_read(node) if value.type is not None}
         data = {v.name or "": _tensor_proto(v) for v in inputs_of(node) if _may_decide_a_shape(v)}
         try:
             schema = onnx.defs.get_schema(proto.op_type, self._opset)
@@ -169,10 +170,6 @@ def _question(node: ir.Node) -> object | None:
 
 def _may_decide_a_shape(value: ir.Value) -> bool:
     return is_constant(value) and math.prod(static_shape(value) or ()) <= _SHAPE_DATA_ELEMENTS
-
-
-def _type_proto(value: ir.Value) -> onnx.TypeProto:
-    return ir.serde.serialize_value(value).type
 
 
 def _tensor_proto(value: ir.Value) -> onnx.TensorProto:

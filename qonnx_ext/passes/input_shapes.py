@@ -71,4 +71,4 @@ def _rebatch_reshape(editor: Editor, node: ir.Node, old_batch: int, batch: int) 
     if target is None or is_constant(input_of(node)) or (static_shape(input_of(node)) or ())[:1] != (batch,):
         return
     if target.size and target[0] == old_batch:
-        node.replace_input_with(1, editor.constant([batch, *target[1:]], np.int64))
+        editor.set_input(node, 1, editor.constant([batch, *target[1:]], np.int64))

@@ -9,8 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import attribute, input_of, inputs_of, optional_input, shape_of, static_shape
+from qonnx_ext.graph.values import (
+    attribute,
+    input_of,
+    inputs_of,
+    optional_input,
+    set_attributes,
+    shape_of,
+    static_shape,
+)
 from qonnx_ext.ops.windows import Window
+
+_CONV_ATTRIBUTES = ("group", "kernel_shape", "strides", "dilations", "pads")
 
 
 def simplify_layers(editor: Editor) -> None:
@@ -19,7 +29,7 @@ def simplify_layers(editor: Editor) -> None:
             editor.replace(node.outputs[0], _gemm_as_matmul(editor, node))
         elif node.op_type == "Sum":
             editor.replace(node.outputs[0], functools.reduce(functools.partial(_add, editor), inputs_of(node)))
-        else:
+        elif "auto_pad" in node.attributes or not all(name in node.attributes for name in _CONV_ATTRIBUTES):
             _spell_out_attributes(node)
     extract_conv_biases(editor)
 
@@ -69,4 +79,4 @@ def _spell_out_attributes(node: ir.Node) -> None:
         if attribute(node, "auto_pad", "NOTSET") == "NOTSET":
             defaults["pads"] = [0] * 2 * len(kernel)
         wanted |= {name: list(attribute(node, name, default)) for name, default in defaults.items()}
-    node.attributes.update({found.name: found for found in ir.convenience.convert_attributes(wanted)})
+    set_attributes(node, wanted)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import onnx_ir as ir
-
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import is_constant, values_read
@@ -17,7 +15,7 @@ def keep_outputs(editor: Editor, names: Collection[str]) -> None:
         raise ModelError("at least one output must be kept")
     if missing := [name for name in names if name not in present]:
         raise ModelError(f"the model has no output {missing[0]!r}; its outputs are {present}")
-    _keep(editor, [value for value in editor.graph.outputs if value.name in names])
+    editor.set_outputs([value for value in editor.graph.outputs if value.name in names])
 
 
 def remove_constant_outputs(editor: Editor) -> None:
@@ -27,11 +25,6 @@ def remove_constant_outputs(editor: Editor) -> None:
         if node.op_type.startswith(("Random", "Bernoulli")) or varying.intersection(values_read(node)):
             varying.update(value for value in node.outputs if not is_constant(value))
     if kept := [value for value in editor.graph.outputs if value in varying]:
-        _keep(editor, kept)
+        editor.set_outputs(kept)
     else:
         editor.notes.append("all outputs are constant, so none is dropped")
-
-
-def _keep(editor: Editor, outputs: list[ir.Value]) -> None:
-    editor.graph.outputs.clear()
-    editor.graph.outputs.extend(outputs)

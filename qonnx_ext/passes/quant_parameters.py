@@ -19,4 +19,4 @@ def normalize_quant_parameters(editor: Editor) -> None:
                 data = aligned_parameter(node, position)
                 data = with_rank(data, len(shape)) if data.ndim else data
                 if data.shape != static_shape(value):
-                    node.replace_input_with(position, editor.constant(data, None))
+                    editor.set_input(node, position, editor.constant(data, None))

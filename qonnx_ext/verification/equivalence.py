@@ -113,6 +113,7 @@ def _runs(comparison: Comparison, done: list[Run], source: Callable[[], Sample],
 
 def _pursue(comparison: Comparison, run: Run, others: list[Run], make: SampleMaker, tries: int, report: Report) -> None:
     """A site differs, but no output yet. Wander among the samples on which it differs."""
+
     def nearby() -> Sample:
         return make.near(list(run.sample))
 

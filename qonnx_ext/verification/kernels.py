@@ -46,7 +46,7 @@ def kernel_for(node: ir.Node) -> NodeKernel:
             return _custom(node)
     except Refusal as refusal:
         raise ModelError(f"cannot run {describe(node)}: {refusal}") from refusal
-    if next(inner_nodes(node), None) is not None:
+    if inner_nodes(node):
         return _with_bodies(node)
     kernel, present = kernel_of(node), [value is not None for value in node.inputs]
     if all(present):

@@ -115,5 +115,5 @@ def ranking(analysis: Analysis, node: ir.Node) -> list[Form]:
     if node.op_type == "TopK" and (values.uses() or values.is_graph_output()):
         raise NoRule("it returns float values")
     if operand.base is not node.inputs[0]:
-        node.replace_input_with(0, operand.base)
+        analysis.editor.set_input(node, 0, operand.base)
     return analysis.result(node, values, operand.range.hull()) if node.op_type == "TopK" else []

@@ -28,8 +28,7 @@ def multithreshold(analysis: Analysis, node: ir.Node) -> list[Form]:
     try:
         levels = _absorb(analysis, node, analysis.form(source), stairs)
     except Refusal as refusal:
-        if analysis.form(source).range is not None:
-            analysis.refusals[node] = refusal.with_traceback(None)
+        analysis.refusals[node] = refusal.with_traceback(None)
         levels = _levels(analysis, node, Form(source, None), stairs)
     return analysis.result(node, levels.base, levels.range, levels.scale * scale, levels.bias * scale + bias)
 
@@ -56,7 +55,7 @@ def _absorb(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) ->
     rows = channels.flatten(np.arange(stairs.channels.count).reshape(stairs.channels.parameter_shape))
     stairs = replace(stairs, thresholds=stairs.thresholds[rows], channels=channels)
     if form.range is None and (len(axes) > 1 or not form.expression.is_monotone):
-        raise Refusal("it reads floats")
+        raise Refusal("the function before it is no rising one per channel, and its input is not quantized")
     if not form.expression.is_monotone:
         return _rises_minus_falls(analysis, node, form, stairs)
     form = made_rising(analysis, form)

@@ -22,7 +22,9 @@ from qonnx_ext.ops.refusal import Refusal
 def constant_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
     for position, value in enumerate(node.inputs[1:], start=1):
         if value is not None and not is_constant(value) and (data := analysis.constant(value)) is not None:
-            node.replace_input_with(position, analysis.editor.constant(data))  # a scale that is quantized itself
+            analysis.editor.set_input(
+                node, position, analysis.editor.constant(data)
+            )  # a scale that is quantized itself
     record = read_quantizer(node)
     data = analysis.constant(record.source)
     if data is None:
@@ -37,9 +39,17 @@ def constant_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
     if bounds is not None and record.zero_point.any():
         levels = levels - record.zero_point
         bounds = Range.between(bounds.low - record.zero_point, bounds.high - record.zero_point)
-    base = analysis.editor.constant(levels)
+    base = analysis.editor.initializer(_compact(levels, bounds))
     analysis.forms[base] = Form(base, bounds, distance=0)
     return [Form(base, bounds, Expression(MUL, BASE, record.scale.astype(np.float32)))]
+
+
+def _compact(levels: np.ndarray, bounds: Range | None) -> ir.TensorProtocol:
+    """Float32 to its readers, but one byte a weight while it waits."""
+    if bounds is None or bounds.min < -128 or bounds.max > 127 or levels.size < 2**16:
+        return ir.Tensor(np.asarray(levels + 0.0, np.float32))  # adding 0 turns -0 into 0
+    small = levels.astype(np.int8)
+    return ir.LazyTensor(lambda: ir.Tensor(small.astype(np.float32)), ir.DataType.FLOAT, ir.Shape(small.shape))
 
 
 def weighted_layer(analysis: Analysis, node: ir.Node) -> list[Form]:

@@ -1,0 +1,136 @@
+"""ModelProto to IR and back.
+
+onnx_ir converts the nodes. Types, constants and annotations are done here: its own handling aliases the source's
+tensors, keeps annotations under a private key, and spends most of its time on types that repeat all over a network.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.values import annotations_of
+
+_LARGE_TENSOR_ELEMENTS = 4096
+
+
+def read_proto(proto: onnx.ModelProto) -> ir.Model:
+    """Nothing in the result can write to the proto. Initializers are no graph inputs in it."""
+    source = proto.graph
+    constants = {tensor.name: tensor for tensor in source.initializer}
+    inputs = [value for value in source.input if value.name not in constants]
+    skeleton = _copy_without(proto, "graph")
+    skeleton.graph.CopyFrom(_copy_without(source, "input", "initializer", "value_info", "quantization_annotation"))
+    skeleton.graph.input.extend([*inputs, *(onnx.ValueInfoProto(name=name) for name in constants)])
+    try:
+        model = ir.serde.deserialize_model(skeleton)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"the model is malformed: {root_cause(error)}") from error
+    graph = model.graph
+    declared = list(graph.inputs)
+    graph.inputs.clear()
+    graph.inputs.extend(declared[: len(inputs)])
+    for value, tensor in zip(declared[len(inputs) :], constants.values()):
+        value.const_value = read_tensor(tensor)
+        value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(tensor.dims)
+        graph.initializers.add(value)
+    values = {value.name: value for value in all_values(graph)}
+    for info in source.value_info:
+        if info.name in values and values[info.name].type is None:
+            values[info.name].type, values[info.name].shape = _read_type(info.type.SerializeToString())
+    for annotation in source.quantization_annotation:
+        if annotation.tensor_name in values:
+            entries = annotation.quant_parameter_tensor_names
+            annotations_of(values[annotation.tensor_name]).update(
+                (entry.key, entry.value) for entry in entries if entry.key
+            )
+    return model
+
+
+def write_proto(model: ir.Model) -> onnx.ModelProto:
+    graph = model.graph
+    frame = ir.Graph(
+        (),
+        (),
+        nodes=(),
+        name=graph.name,
+        doc_string=graph.doc_string,
+        opset_imports=graph.opset_imports,
+        metadata_props=graph.metadata_props,
+    )
+    model.graph = frame
+    proto = ir.serde.serialize_model(model)
+    model.graph, target = graph, proto.graph
+    target.input.extend(map(ir.serde.serialize_value, graph.inputs))
+    target.output.extend(map(ir.serde.serialize_value, graph.outputs))
+    for node in graph:
+        ir.serde.serialize_node_into(target.node.add(), node)
+    for name, value in graph.initializers.items():
+        assert value.const_value is not None
+        ir.serde.serialize_tensor_into(target.initializer.add(), value.const_value)
+        target.initializer[-1].name = name
+    for value in all_values(graph):
+        if value.name and value.type is not None and not value.is_graph_input() and not value.is_graph_output():
+            target.value_info.add(name=value.name, type=type_proto(value))
+        if entries := annotations_of(value):
+            annotation = target.quantization_annotation.add(tensor_name=value.name)
+            for key, entry in entries.items():
+                annotation.quant_parameter_tensor_names.add(key=key, value=entry)
+    return proto
+
+
+def read_tensor(proto: onnx.TensorProto) -> ir.TensorProtocol:
+    """Large data stays in the proto, and is decoded whenever it is needed."""
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        raise ModelError(f"the external data of tensor {proto.name!r} was not loaded")
+    try:
+        tensor = ir.serde.deserialize_tensor(proto)
+        data = tensor.numpy()
+        if data.shape != tuple(proto.dims):
+            raise ValueError("a dimension is negative")
+    except (ValueError, TypeError, AssertionError, ir.serde.SerdeError) as error:
+        raise ModelError(f"the data of tensor {proto.name!r} does not fit its shape and type") from error
+    if isinstance(tensor, ir.StringTensor):
+        return tensor
+    if math.prod(data.shape) < _LARGE_TENSOR_ELEMENTS:
+        return ir.Tensor(data, tensor.dtype)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(data.shape))
+
+
+def type_proto(value: ir.Value) -> onnx.TypeProto:
+    """Shared between values: copy it, and do not write into it."""
+    if type(value.type) is ir.TensorType and value.shape is not None and value.shape.is_static():
+        return _static_type(value.type.dtype, value.shape.numpy())
+    return ir.serde.serialize_value(value).type
+
+
+def all_values(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
+def _copy_without(message: Any, *names: str) -> Any:
+    return type(message)(**{field.name: content for field, content in message.ListFields() if field.name not in names})
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_type(serialized: bytes) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+    """A type that cannot be read counts as missing, since shape inference will replace it anyway."""
+    proto = onnx.TypeProto.FromString(serialized)
+    try:
+        return ir.serde.deserialize_type_proto_for_type(proto), ir.serde.deserialize_type_proto_for_shape(proto)
+    except ir.serde.SerdeError:
+        return None, None
+
+
+@functools.lru_cache(maxsize=1024)
+def _static_type(dtype: ir.DataType, shape: tuple[int, ...]) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(dtype.value, shape)
