@@ -5,7 +5,7 @@ from hypothesis import given
 
 import qonnx_ext
 from qonnx_ext import pipelines
-from tests.checks import assert_outputs, lower, op_types, run, samples, streamline
+from tests.checks import assert_outputs, lower, op_types, run, samples
 from tests.random_graphs import graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
@@ -26,39 +26,44 @@ def as_bytes(model):
     return model.model.SerializeToString()
 
 
+def stages(model):
+    """Each transformation on the raw model, then the usual sequence: (source, rewrite, result)."""
+    names = [value.name for value in model.graph.output]
+    for transformation in [*(kind() for kind in STANDALONE), qonnx_ext.KeepOutputs(names)]:
+        yield model, applying(transformation), applying(transformation)(model)
+    for rewrite in (
+        qonnx_ext.cleanup_model,
+        applying(qonnx_ext.ConvertQONNXtoFINN()),
+        applying(qonnx_ext.Streamline()),
+    ):
+        source, model = model, rewrite(model)
+        yield source, rewrite, model
+
+
+def applying(transformation):
+    """Without the copy that `transform` makes first, so that a write to the source would show."""
+    return lambda source: transformation.apply(source)[0]
+
+
 @given(graphs())
-def test_transformations_keep_the_function_and_their_input_and_are_idempotent(model):
-    sample = samples(model, 1, grid=1 / 16)[0]
-    expected, judged = run(model, sample), set()
+def test_transformations_keep_the_function_and_leave_their_input_alone(model):
+    sample, original = samples(model, 1, grid=1 / 16)[0], as_bytes(model)
+    expected = run(model, sample)
+    results = [result for _, _, result in stages(model)]
+    assert as_bytes(model) == original
+    assert not {"Quant", "BipolarQuant", "Trunc", "QuantizeLinear", "DequantizeLinear"} & set(op_types(results[-2]))
+    results.append(pipelines.rewrite(results[-1], pipelines.make_static, pipelines.lower))
+    for result in {as_bytes(result): result for result in results}.values():
+        assert_outputs(run(result, sample), expected)
 
-    def check(source, rewrite):
-        original = as_bytes(source)
-        result = rewrite(source)
-        assert as_bytes(source) == original
-        if as_bytes(result) not in judged:
-            judged.add(as_bytes(result))
-            assert_outputs(run(result, sample), expected)
-            assert as_bytes(rewrite(result)) == as_bytes(result)
-        return result
 
-    def applying(transformation):
-        return lambda source: transformation.apply(source)[0]
-
-    for transformation in STANDALONE:
-        check(model, applying(transformation()))
-    check(model, applying(qonnx_ext.KeepOutputs(value.name for value in model.graph.output)))
-    converted = check(check(model, qonnx_ext.cleanup_model), applying(qonnx_ext.ConvertQONNXtoFINN()))
-    assert not {"Quant", "BipolarQuant", "Trunc", "QuantizeLinear", "DequantizeLinear"} & set(op_types(converted))
-    streamlined = check(converted, applying(qonnx_ext.Streamline()))
-    assert_outputs(run(pipelines.rewrite(streamlined, pipelines.make_static, pipelines.lower), sample), expected)
+@given(graphs())
+def test_transformations_are_idempotent_and_deterministic(model):
+    for source, rewrite, result in stages(model):
+        assert as_bytes(rewrite(result)) == as_bytes(rewrite(source)) == as_bytes(result)
 
 
 @given(graphs(exact=False))
 def test_arbitrary_scales_change_nothing_but_noise(model):
     report = qonnx_ext.verify(model, lower(model), samples=8)
     assert report, report
-
-
-@given(graphs(exact=False))
-def test_results_are_deterministic(model):
-    assert as_bytes(streamline(model)) == as_bytes(streamline(model))

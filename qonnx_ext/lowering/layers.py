@@ -57,7 +57,7 @@ def convolution(streams: Streams, node: ir.Node) -> None:
     view = _integer_weights(node)
     if (pad := produced_by(source, "Pad")) and (pads := zero_padding(pad)):
         source, window = input_of(pad), replace(window, pads=tuple(np.add(window.pads, pads).tolist()))
-    if view.shape[1:3] == (1, 1) and (view == 1).all() and pools.is_square_and_unpadded(window):
+    if view.shape[1:3] == (1, 1) and (view == 1).all() and pools.can_sum_windows(source, window):
         carrier = pools.window_sums(streams, source, window, output)
     elif view.shape[1:3] == (1, 1) and len(view) > 1:
         carrier = _depthwise(streams, streams.channels_last(source, 1, image_shape(source)), view, window, output)

@@ -7,7 +7,16 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.values import QONNX_DOMAIN, attribute, input_of, inputs_of, is_constant, set_datatype, shape_of
+from qonnx_ext.graph.values import (
+    QONNX_DOMAIN,
+    attribute,
+    input_of,
+    inputs_of,
+    is_constant,
+    produced_by,
+    set_datatype,
+    shape_of,
+)
 from qonnx_ext.lowering.images import NCHW, NHWC, image_shape, planar, sliding_windows
 from qonnx_ext.lowering.streams import Stream, Streams, integer_range, numbered
 from qonnx_ext.ops.movement import is_movement, move_data
@@ -73,9 +82,15 @@ def global_sum(streams: Streams, node: ir.Node) -> None:
     streams[output] = streams.plain(output)
 
 
-def is_square_and_unpadded(window: Window) -> bool:
-    is_square = len(set(window.kernel)) == len(set(window.strides)) == 1 and window.dilations == (1, 1)
-    return is_square and not any(window.pads) and window.kernel[0] >= max(window.strides[0], 2)
+def can_sum_windows(source: ir.Value, window: Window) -> bool:
+    """FINN's pool derives its shift from the input's width, so that must be one that FINN does not infer anew."""
+    if any(window.pads) or window.dilations != (1, 1):
+        return False
+    is_square = len(set(window.kernel)) == len(set(window.strides)) == 1 and window.kernel[0] >= max(
+        window.strides[0], 2
+    )
+    has_fixed_width = produced_by(source, "MultiThreshold") is not None and not integer_range(source).bipolar
+    return window.kernel == image_shape(source)[1:3] or (is_square and has_fixed_width)
 
 
 def window_sums(streams: Streams, source: ir.Value, window: Window, output: ir.Value) -> ir.Value:

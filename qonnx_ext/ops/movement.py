@@ -37,7 +37,10 @@ def move_data(node: ir.Node, data: np.ndarray) -> list[np.ndarray]:
         return [data.transpose(permutation(node, data.ndim))]
     if node.op_type in RESHAPES:
         return [data.reshape(shape_of(node.outputs[0]))]
-    return kernel_of(node)([data, *map(constant_of, node.inputs[1:])])
+    settings = [constant_of(value) for value in node.inputs[1:]]
+    if node.op_type == "Pad" and len(settings) > 1:
+        settings[1] = None  # the pad value is not used, but would have to be of the data's type
+    return kernel_of(node)([data, *settings])
 
 
 def move_parameter(node: ir.Node, parameter: np.ndarray, output: int = 0) -> np.ndarray:

@@ -49,8 +49,6 @@ class Noise:
                 )
         if value in self._agreed:
             return self._of_dequantizing(self._sites[value])
-        if value not in self._program.varying and value.producer() and self._trace[value].dtype.kind == "f":
-            return _NONE if _is_short(self._trace[value]) else EPSILON * np.abs(self._trace[value])
         return self._known.get(value, _NONE)
 
     def outputs_in_reach(self, site: Site) -> tuple[np.ndarray, np.ndarray]:
@@ -93,9 +91,7 @@ class Noise:
             return [self._of_layer(node, operands, noise)]
         result = np.abs(outputs[0])
         if is_op(node, *_ARITHMETIC):
-            exact = _ARITHMETIC[node.op_type](*(operand.astype(np.float64) for operand in operands))
-            spread = self._spread(node, noise)[0]
-            return [spread + np.where((exact == outputs[0]) & (spread == 0), _NONE, EPSILON * result)]
+            return [self._spread(node, noise)[0] + self._of_arithmetic(node, operands, is_noisy)]
         if is_op(node, *_SUMS):
             return [self._spread(node, noise)[0] + self._of_sum(node, operands, is_noisy)]
         # Any other operator may be as far off as if its inputs had been rounded once more.
@@ -142,6 +138,15 @@ class Noise:
         signs = np.random.default_rng(0)
         trials = [self._spread(node, noise, signs) for _ in range(8)]
         return [np.max(bounds, axis=0) for bounds in zip(*trials)]
+
+    def _of_arithmetic(self, node: ir.Node, operands: Sequence[np.ndarray], is_noisy: bool) -> np.ndarray:
+        """A constant with many digits is itself a rounded value."""
+        result = self._trace[node.outputs[0]]
+        constants = [x for value, x in zip(self._program.reads[node], operands) if value not in self._program.varying]
+        if rounded := [x for x in constants if not _is_short(x) and not is_whole(x)]:
+            return EPSILON * (np.abs(result) + np.abs(rounded[0]) * (node.op_type in ("Add", "Sub")))
+        is_exact = not is_noisy and _ARITHMETIC[node.op_type](*(x.astype(np.float64) for x in operands)) == result
+        return np.where(is_exact, _NONE, EPSILON * np.abs(result))
 
     def _of_sum(self, node: ir.Node, operands: Sequence[np.ndarray], is_noisy: bool) -> np.ndarray:
         x, output = operands[0], self._trace[node.outputs[0]]
