@@ -69,13 +69,13 @@ class Graph:
     def normal(self, *shape, size=1.0):
         return self.random.normal(0, size, shape)
 
-    def weights(self, *shape, scale=0.125, **options):
+    def weights(self, *shape, scale=0.1237, **options):
         return self.quant(self.normal(*shape, size=0.4), scale, **options)
 
     def dense(self, x, width, **options):
         return self.op("MatMul", x, self.weights(self.shape(x)[-1], width, **options))
 
-    def conv(self, x, width, kernel=3, pad=1, group=1, scale=0.125, bias=(), **attributes):
+    def conv(self, x, width, kernel=3, pad=1, group=1, scale=0.1237, bias=(), **attributes):
         _, channels, *image = self.shape(x)
         weights = self.weights(width, channels // group, *[kernel] * len(image), scale=scale)
         attributes |= {"kernel_shape": [kernel] * len(image), "group": group}

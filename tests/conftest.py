@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 _EXAMPLES = os.environ.get("QONNX_EXT_EXAMPLES")
 settings.register_profile(
     "project",
-    max_examples=int(_EXAMPLES or 50),
+    max_examples=int(_EXAMPLES or 100),
     derandomize=_EXAMPLES is None,
     database=None,
     deadline=None,

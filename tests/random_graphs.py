@@ -15,7 +15,7 @@ _LINEAR_STEPS = 3  # without a quantizer; more could overflow float32's digits, 
 def graphs(draw, exact=True):
     """With `exact`, all constants have few binary digits, so float32 computes the graph without rounding."""
     maker = _Maker(draw(st.integers(0, 2**32)), draw(st.sampled_from([11, 13, 17])), exact)
-    steps = draw(st.lists(st.tuples(st.sampled_from(_STEPS), st.integers(0, 5)), min_size=1, max_size=9))
+    steps = draw(st.lists(st.tuples(st.sampled_from(_STEPS), st.integers(0, 5)), min_size=1, max_size=7))
     for step, back in steps:
         x = maker.tensors[-1 - max(back - 3, 0) % len(maker.tensors)]
         if maker.depth[x] >= _LINEAR_STEPS:

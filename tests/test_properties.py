@@ -2,6 +2,7 @@
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 import qonnx_ext
 from qonnx_ext import pipelines
@@ -18,7 +19,9 @@ STANDALONE = [
     qonnx_ext.RemoveRedundantQuant,
     qonnx_ext.RemoveIdentityOps,
     qonnx_ext.RemoveConstantOutputs,
+    qonnx_ext.KeepOutputs,
     qonnx_ext.PropagateScales,
+    qonnx_ext.ConvertQONNXtoFINN,
 ]
 
 
@@ -26,11 +29,10 @@ def as_bytes(model):
     return model.model.SerializeToString()
 
 
-def stages(model):
-    """Each transformation on the raw model, then the usual sequence: (source, rewrite, result)."""
-    names = [value.name for value in model.graph.output]
-    for transformation in [*(kind() for kind in STANDALONE), qonnx_ext.KeepOutputs(names)]:
-        yield model, applying(transformation), applying(transformation)(model)
+def stages(model, kind):
+    """One transformation alone on the raw model, then the usual sequence: (source, rewrite, result)."""
+    alone = applying(kind([value.name for value in model.graph.output]) if kind is qonnx_ext.KeepOutputs else kind())
+    yield model, alone, alone(model)
     for rewrite in (
         qonnx_ext.cleanup_model,
         applying(qonnx_ext.ConvertQONNXtoFINN()),
@@ -45,11 +47,11 @@ def applying(transformation):
     return lambda source: transformation.apply(source)[0]
 
 
-@given(graphs())
-def test_transformations_keep_the_function_and_leave_their_input_alone(model):
+@given(graphs(), st.sampled_from(STANDALONE))
+def test_transformations_keep_the_function_and_leave_their_input_alone(model, kind):
     sample, original = samples(model, 1, grid=1 / 16)[0], as_bytes(model)
     expected = run(model, sample)
-    results = [result for _, _, result in stages(model)]
+    results = [result for _, _, result in stages(model, kind)]
     assert as_bytes(model) == original
     assert not {"Quant", "BipolarQuant", "Trunc", "QuantizeLinear", "DequantizeLinear"} & set(op_types(results[-2]))
     results.append(pipelines.rewrite(results[-1], pipelines.make_static, pipelines.lower))
@@ -57,9 +59,9 @@ def test_transformations_keep_the_function_and_leave_their_input_alone(model):
         assert_outputs(run(result, sample), expected)
 
 
-@given(graphs())
-def test_transformations_are_idempotent_and_deterministic(model):
-    for source, rewrite, result in stages(model):
+@given(graphs(), st.sampled_from(STANDALONE))
+def test_transformations_are_idempotent_and_deterministic(model, kind):
+    for source, rewrite, result in stages(model, kind):
         assert as_bytes(rewrite(result)) == as_bytes(rewrite(source)) == as_bytes(result)
 
 

@@ -37,7 +37,8 @@ class Analysis:
     def visit(self, node: ir.Node) -> None:
         """Apply the node's rule. Where there is none, or it refuses, the outputs start afresh as floats."""
         try:
-            if any(static_shape(value) is None or 0 in shape_of(value) for value in (*inputs_of(node), *node.outputs)):
+            shapes = [static_shape(value) for value in (*inputs_of(node), *node.outputs) if not is_constant(value)]
+            if any(shape is None or 0 in shape for shape in shapes):
                 raise Refusal("its shapes are empty or not static")
             rule = self._rules.get(node.op_type)
             if rule is None or not (is_op(node, node.op_type) or is_qdq(node)):

@@ -117,6 +117,8 @@ def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipeli
         elif nodes:
             part.reason = reasons.get(origin, "") if reads_floats(nodes[0]) else unlowered.get(nodes[0], _SEPARATED)
     _inherit(list(parts.values()), [origin in found for origin in parts])
+    tables = [part for part in parts.values() if part.op_type == "Gather" and "indices" in part.reason]
+    notes += [f"embedding {part.name!r} stays on the host: {part.reason}" for part in tables]
     shuffles = [
         node for node in places if places[node] is Place.HARDWARE and is_op(node, "Transpose") and not _cancels(node)
     ]

@@ -31,6 +31,10 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
     Returns whether XNOR layers were made. Their correction, `2 * count - K`, is still to be streamlined away.
     """
     kept: set[ir.Value] = set()
+    for value in editor.graph.inputs:
+        carriers, ends = _spread(value)
+        if _can_stay_bipolar(ends):
+            kept.update(carriers)
     xnor_layers: list[ir.Node] = []
     for node in editor.nodes("MultiThreshold"):
         thresholds = constant_of(input_of(node, 1))
@@ -46,11 +50,7 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
         ):
             _set_levels(node, carriers, "BINARY", lowest=0.0)
             xnor_layers += ends
-        elif (
-            fuses_thresholds
-            and _follows_dense_layer(node)
-            and all(w is not None and np.abs(w).max() > 1 for w in factors)
-        ):
+        elif fuses_thresholds and _follows_dense_layer(node) and _can_stay_bipolar(ends):
             kept.update(carriers)
         else:
             editor.set_input(
@@ -88,6 +88,11 @@ def _dense_weights(node: ir.Node) -> np.ndarray | None:
         return None
     weights = constant_of(input_of(node, 1))
     return weights if weights is not None and weights.ndim == 2 and Range.of_data(weights) else None
+
+
+def _can_stay_bipolar(readers: list[ir.Node]) -> bool:
+    """FINN narrows weights to the values that they hold, so small ones may yet turn out bipolar."""
+    return all(weights is not None and np.abs(weights).max() > 1 for weights in map(_dense_weights, readers))
 
 
 def _follows_dense_layer(node: ir.Node) -> bool:

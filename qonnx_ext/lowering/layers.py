@@ -16,7 +16,6 @@ from qonnx_ext.graph.values import (
     datatype_of,
     input_of,
     produced_by,
-    set_datatype,
     shape_of,
 )
 from qonnx_ext.lowering import pools
@@ -103,24 +102,21 @@ def is_zero_insertion(node: ir.Node) -> bool:
 
 
 def lookup(streams: Streams, node: ir.Node) -> None:
-    """FINN's table takes unsigned indices only, so the graph input that gives them is annotated as such."""
     table, indices, output = input_of(node), input_of(node, 1), node.outputs[0]
     integer_range(table)
     source = indices
-    while (producer := produced_by(source, *RESHAPES, "Cast")) is not None:
+    while (producer := produced_by(source, *RESHAPES)) is not None:
         source = input_of(producer)
-    if len(shape_of(table)) != 2 or attribute(node, "axis", 0) % 2 or not source.is_graph_input():
-        raise Refusal("it is not a lookup of rows by a graph input")
-    rows, width = shape_of(table)
-    bounds = Range.between(0, max(rows - 1, 2))
-    declared = Range.of_datatype(datatype_of(source))
-    if declared is None or declared.min < 0 or declared.bits > bounds.bits:
-        set_datatype(source, bounds.datatype)
-        streams.editor.note(node, f"takes its indices as {bounds.datatype} in hardware, so they must not be negative")
-    shape = carrier_shape(shape_of(indices), width)
+    if len(shape_of(table)) != 2 or attribute(node, "axis", 0) % 2:
+        raise Refusal("it is not a lookup of rows")
+    bounds = Range.of_datatype(datatype_of(source))
+    if bounds is None or bounds.min < 0:
+        wanted = Range.between(0, shape_of(table)[0] - 1).datatype
+        raise Refusal(f"FINN's table takes no negative indices, and its own are not annotated as {wanted}")
+    shape = carrier_shape(shape_of(indices), shape_of(table)[1])
     if indices.dtype != ir.DataType.INT64:
         indices = streams.editor.add("Cast", [indices], dtype=ir.DataType.INT64, to=ir.DataType.INT64.value)
-    indices = typed_like(streams.editor.reshape(typed_like(indices, source), shape[:-1]), source)
+    indices = streams.reshape(typed_like(indices, source), shape[:-1])
     streams[output] = Stream.of_rows(streams.add("Gather", [table, indices], shape, table), shape_of(output), -1)
 
 

@@ -40,6 +40,8 @@ def move_data(node: ir.Node, data: np.ndarray) -> list[np.ndarray]:
     settings = [constant_of(value) for value in node.inputs[1:]]
     if node.op_type == "Pad" and len(settings) > 1:
         settings[1] = None  # the pad value is not used, but would have to be of the data's type
+    if data.dtype == np.int32 and node.op_type not in ("Resize", "Upsample"):  # for which onnxruntime has few kernels
+        return [moved.astype(np.int32) for moved in kernel_of(node)([data.astype(np.float64), *settings])]
     return kernel_of(node)([data, *settings])
 
 
@@ -60,7 +62,7 @@ def move_parameter(node: ir.Node, parameter: np.ndarray, output: int = 0) -> np.
         raise Refusal("the scale varies along an axis that it indexes at run time")
     if node.op_type in RESHAPES:
         return shrink(move_data(node, np.broadcast_to(parameter, shape))[0])
-    # onnxruntime has no float64 kernels for some of these, so move positions instead of values.
+    # onnxruntime has no float64 kernel for Resize, so move positions instead of values.
     positions = np.arange(parameter.size, dtype=np.int32).reshape(parameter.shape)
     moved = move_data(node, np.broadcast_to(positions, shape))[output]
     return shrink(parameter.reshape(-1)[shrink(moved)])

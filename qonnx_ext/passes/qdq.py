@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import QONNX_DOMAIN, constant_of, input_of, is_constant
 from qonnx_ext.ops.arrays import shrink
-from qonnx_ext.ops.qdq import integer_type_range, is_qdq, passes_levels_on, qdq_parameters
+from qonnx_ext.ops.qdq import integer_type_range, is_qdq, passes_levels_on, qdq_parameters, trace_levels
 from qonnx_ext.ops.quantizers import Quantizer, level_bounds, read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.refusal import Refusal
@@ -26,8 +26,7 @@ def pair_up_qdq(editor: Editor) -> None:
                 if record.source.dtype != ir.DataType.FLOAT and not is_constant(record.source):
                     levels = editor.add("Cast", [input_of(node)], dtype=ir.DataType.FLOAT, to=ir.DataType.FLOAT.value)
                     editor.replace(output, _rescaled(editor, levels, -record.zero_point, record.scale))
-            elif output.dtype is not None and _is_read_as_integers(output):
-                integer_type_range(output)
+            elif output.dtype is not None and integer_type_range(output) and _is_read_as_integers(output):
                 qdq_parameters(node)
                 inputs = [editor.copy(node, node.inputs)[0], editor.constant(1)]
                 levels = editor.add("DequantizeLinear", inputs, dtype=ir.DataType.FLOAT, domain=node.domain)
@@ -55,7 +54,7 @@ def _is_read_as_integers(levels: ir.Value) -> bool:
                 return True
             if passes_levels_on(reader):
                 pending.append(reader.outputs[0])
-            elif not is_qdq(reader, "DequantizeLinear"):
+            elif not is_qdq(reader, "DequantizeLinear") or trace_levels(value)[0] is not levels:
                 return True
     return False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -80,10 +81,11 @@ def _custom(node: ir.Node) -> NodeKernel:
     return _in_slices(node, run) if is_op(node, "MultiThreshold") else run
 
 
-def _is_beyond_qonnx(node: ir.Node, operator: object) -> bool:
-    """Older qonnx runs the second version of Trunc as the first, and none puts a vector along an inner axis."""
-    is_second_version = "signed" in operator.get_nodeattr_types() if hasattr(operator, "get_nodeattr_types") else None
-    if node.op_type == "Trunc" and is_second_version != (len(node.inputs) == 6):
+def _is_beyond_qonnx(node: ir.Node, operator: Any) -> bool:
+    """Older qonnx runs Trunc's second version as the first. None takes several bit widths or a misplaced vector."""
+    if operator is None or math.prod(static_shape(input_of(node, 3)) or ()) > 1:
+        return True
+    if node.op_type == "Trunc" and ("signed" in operator.get_nodeattr_types()) != (len(node.inputs) == 6):
         return True
     result = static_shape(node.outputs[0])
     return result is not None and not all(fits(static_shape(value) or (), result) for value in inputs_of(node))

@@ -11,6 +11,7 @@ from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.graph.values import is_op
 from qonnx_ext.verification.alignment import layouts, rearranged
 from qonnx_ext.verification.comparison import Comparison, Difference, Run
+from qonnx_ext.verification.program import Trace
 from qonnx_ext.verification.report import Divergence
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -33,7 +34,7 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
     counterparts = [v for node in nearby[:_NODES_EXAMINED] for v in (*before.reads[node], *node.outputs)]
     counterparts = [value for value in dict.fromkeys(counterparts) if value in before.varying]
 
-    closest = {node: _closest(failed, node.outputs[0], counterparts) for node in suspects}
+    closest = {node: _closest([failed], node.outputs[0], counterparts) for node in suspects}
     equal = [
         node.outputs[0] for node, found in closest.items() if found and not found.share and first not in node.outputs
     ]
@@ -44,6 +45,8 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
     for node in suspects:
         output = node.outputs[0]
         found = None if output is first and first in failed.wrong_sites else closest[node]
+        if found is None and is_op(node, "Mul", "Div") and len(runs) > 1:
+            found = _closest(runs[:2], output, counterparts)
         if is_op(node, *_LAYERS) or node.op_type.startswith(("MVAU", "VVAU")):
             found = None if output in comparison.after_sites else _unexplained_by_scaling(runs, output, counterparts)
         if found is None and output in comparison.after_sites and output not in links:
@@ -63,14 +66,22 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
     )
 
 
-def _closest(run: Run, value: ir.Value, counterparts: Sequence[ir.Value]) -> Difference | None:
-    """The difference from a tensor of the reference that this one is evidently meant to equal, if there is one."""
-    have = run.after[value].astype(np.float64)
+def _closest(runs: Sequence[Run], value: ir.Value, counterparts: Sequence[ir.Value]) -> Difference | None:
+    """The difference from a tensor of the reference that this one is evidently meant to equal, if there is one.
+
+    Given two runs, it compares the change between them, to which a bias that is still to be added makes no difference.
+    """
+
+    def observed(traces: Sequence[Trace], tensor: ir.Value) -> np.ndarray:
+        return traces[0][tensor].astype(np.float64) - (traces[1][tensor] if len(traces) > 1 else 0)
+
+    have = observed([run.after for run in runs], value)
     size, flat = np.abs(have).max(initial=0), have.reshape(-1)
     found = []
     for counterpart in counterparts if size else ():
-        for layout in layouts(run.before[counterpart].shape, have.shape):
-            errors = flat - rearranged(run.before[counterpart], layout)
+        want = observed([run.before for run in runs], counterpart)
+        for layout in layouts(want.shape, have.shape):
+            errors = flat - rearranged(want, layout)
             wrong = ~(np.abs(errors) <= _EQUAL * size)
             if not wrong.any():
                 return Difference(0.0, 0.0)

@@ -12,7 +12,7 @@ from qonnx_ext.affine.expression import BASE, SELECT, Expression
 from qonnx_ext.affine.form import FloatInput, Form, Integers
 from qonnx_ext.affine.ratios import simplest_fraction
 from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import attribute, input_of, inputs_of, produced_by, shape_of
+from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, produced_by, shape_of
 from qonnx_ext.ops.arrays import along, shrink, with_rank
 from qonnx_ext.ops.elementwise import Elementwise
 from qonnx_ext.ops.multithreshold import read_staircase
@@ -151,7 +151,11 @@ def concat(analysis: Analysis, node: ir.Node) -> list[Form]:
         raise FloatInput(floats[0].cause)
     ranges = [form.range for form in forms if form.range is not None]
     bounds = Range(joined([r.low for r in ranges]), joined([r.high for r in ranges]), all(r.bipolar for r in ranges))
-    base = analysis.on_bases(node, *(form.base for form in forms))[0]
+    constants = [data for form in forms if (data := constant_of(form.base)) is not None]
+    if len(constants) == len(forms):
+        base = analysis.editor.constant(np.concatenate(constants, axis))
+    else:
+        base = analysis.on_bases(node, *(form.base for form in forms))[0]
     affines = [affine for form in forms if (affine := form.expression.affine) is not None]
     if len(affines) == len(forms):
         return analysis.result(node, base, bounds, *(joined(list(column)) for column in zip(*affines)))

@@ -1,0 +1,22 @@
+#!/bin/sh
+# FINN's run-docker.sh with qonnx_ext mounted and installed, in the image that FINN would use anyway:
+#   FINN_ROOT=path/to/finn docker/run-finn.sh [arguments of run-docker.sh]
+set -eu
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+
+if [ ! -f "${FINN_ROOT:-}/run-docker.sh" ]; then
+    echo "run-finn.sh: set FINN_ROOT to a FINN checkout, the folder that holds run-docker.sh" >&2
+    exit 2
+fi
+case $checkout in
+*[[:space:]:*?[]*)
+    echo "run-finn.sh: run-docker.sh cannot mount a path with a space, colon or wildcard: $checkout" >&2
+    exit 2
+    ;;
+esac
+
+# Older versions of run-docker.sh need the space at the end.
+FINN_DOCKER_EXTRA="${FINN_DOCKER_EXTRA:-} -v $checkout:/opt/qonnx_ext:ro --entrypoint /opt/qonnx_ext/docker/entrypoint.sh "
+export FINN_DOCKER_EXTRA
+cd "$FINN_ROOT"
+exec bash ./run-docker.sh "$@"
