@@ -54,7 +54,8 @@ ACTIVATIONS = {
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize(
-    "quantizer", [{"scale": 0.11}, {"scale": 0.023, "bits": 8, "signed": 0, "zero_point": 17}, {"bits": 1}]
+    "quantizer",
+    [{"scale": 0.11}, {"scale": 0.023, "bits": 8, "signed": 0, "zero_point": 17}, {"bits": 1, "zero_point": 0.5}],
 )
 def test_any_chain_folds_into_thresholds(name, quantizer):
     g = Graph(opset=20)

@@ -42,7 +42,7 @@ class Analysis:
                 raise Refusal("its shapes are empty or not static")
             rule = self._rules.get(node.op_type)
             if rule is None or not (is_op(node, node.op_type) or is_qdq(node)):
-                raise NoRule("it has no integer form")
+                raise NoRule("it is float by nature")
             self.forms.update(zip(node.outputs, rule(self, node)))
         except Refusal as refusal:
             self.refusals[node] = refusal.with_traceback(None)

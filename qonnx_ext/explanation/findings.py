@@ -26,6 +26,7 @@ _ADVICE = (
     ("not a constant matrix", "Avoid products of two activations. finn-plus and FINN dev have an MVAU for some."),
     ("batch of", "Export with a batch size of 1."),
     ("repeat each pixel", "Use nearest-neighbour upsampling by whole factors."),
+    ("interpolates", "Use nearest-neighbour upsampling by whole factors."),
     ("reads floats", "Put a quantizer before it."),
     ("Transpose: ", "Keep channels on one axis throughout, or use finn-plus or FINN dev, which have a Shuffle layer."),
     ("this FINN", "Use finn-plus, which has the most layers, or change the network here."),

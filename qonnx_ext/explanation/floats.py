@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from qonnx_ext.affine.analysis import NoRule
 from qonnx_ext.affine.form import FloatInput
 from qonnx_ext.affine.sweep import analyse_activations
 from qonnx_ext.graph.editor import Editor
@@ -66,7 +65,7 @@ def float_reasons(editor: Editor) -> dict[ir.Node, str]:
             sources = [value.producer() for value in inputs_of(node)[:1]]
             reasons[node] = _OF_FLOATS if quantized.intersection(sources) else "it quantizes the input"
         elif refusal is not None:
-            reasons[node] = "it is float by nature" if isinstance(refusal, NoRule) else str(refusal)
+            reasons[node] = str(refusal)
         elif node not in quantized:
             reasons[node] = BEFORE_QUANTIZER
         elif node not in before_layer and reasons.get(served[node], AFTER_LAYERS) == AFTER_LAYERS:

@@ -92,7 +92,9 @@ def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipeli
     notes, parts = list(editor.notes), _parts(editor)
     pipelines.convert(editor, max_bits)
     pipelines.streamline(editor)
-    reasons = {origin_of(node): reason for node, reason in reversed(float_reasons(editor).items())}
+    reasons: dict[str, str] = {}
+    for node, reason in sorted(float_reasons(editor).items(), key=lambda item: item[1].startswith(BYSTANDERS)):
+        reasons.setdefault(origin_of(node), reason)
     unlowered = pipelines.lower(editor)
     places, found = place(editor.graph), defaultdict(list)
     for node in places:

@@ -41,7 +41,7 @@ def is_known_operator(node: ir.Node) -> bool:
         return onnx.defs.has(node.op_type)
     if is_qonnx_quantizer(node) or is_qdq(node) or is_op(node, "MultiThreshold"):
         return True
-    return custom_op(helper.make_node(node.op_type, [], [], domain=node.domain), version_of(node)) is not None
+    return custom_op(ir.serde.serialize_node(node), version_of(node)) is not None
 
 
 class ShapeInference:

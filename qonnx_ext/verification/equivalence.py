@@ -80,7 +80,9 @@ def _compare_numbers(
         first = first or run
         report.samples += 1
         report.noise_flips += run.noise_flips
-        outputs_seen[hash(b"".join(run.before[value].tobytes() for value in before.outputs))] += 1
+        outputs_seen[
+            hash(tuple(number for v in before.outputs for number in run.before[v].ravel()[:4096].tolist()))
+        ] += 1
         if run.wrong_outputs:
             _report_fault(comparison, run, aligning, report)
             return first

@@ -1,0 +1,230 @@
+import copy
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.core.onnx_exec import execute_onnx
+from qonnx.transformation.base import Transformation
+from qonnx.transformation.general import ConvertSubToAdd, GiveRandomTensorNames
+
+from benchmarks import faults, synth
+from qonnx_ext import ModelError, Streamline, VerificationError, Verified, cleanup_model, verify
+from qonnx_ext.verification.made_samples import SampleMaker
+from qonnx_ext.verification.program import Program
+from qonnx_ext.verification.sites import find_sites
+from tests.builder import QONNX, Graph
+from tests.checks import assert_outputs, convert, lower, run, samples, streamline
+from tests.random_graphs import graphs
+
+MODELS = Path(__file__).parent / "models"
+
+
+def two_layers(**options):
+    g = Graph()
+    hidden = g.quant(g.batchnorm(g.dense(g.quant(g.input(1, 8), 0.031, bits=8), 8)), **({"scale": 0.31} | options))
+    return g.model(g.dense(hidden, 3), hidden)
+
+
+@pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
+@settings(max_examples=25)
+@given(graphs(exact=False))
+def test_the_driver_equals_execute_onnx_bit_for_bit(model):
+    for candidate in (cleanup_model(model), lower(model)):
+        program, (sample,) = Program(candidate), samples(candidate, 1)
+        trace = program.run(program.start(sample))
+        context = execute_onnx(candidate, {v.name: x for v, x in zip(candidate.graph.input, sample)}, True)
+        assert_outputs(list(trace.values()), [np.asarray(context[value.name]) for value in trace], exact=True)
+
+
+@pytest.mark.parametrize("streamlined", [False, True])
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_a_planted_fault_is_found_and_located_after_renaming(fault, streamlined, tmp_path):
+    original = ModelWrapper(str(MODELS / "resnet_identity.onnx"))
+    converted = (streamline if streamlined else convert)(original)
+    random, given_samples = np.random.default_rng(0), samples(converted, 30)
+    right = faults.outputs(converted, given_samples)
+    plants = (faults.planted(converted, fault, random) for _ in range(20))
+    faulty, node = next(plant for plant in plants if not np.array_equal(faults.outputs(plant[0], given_samples), right))
+    faulty = faulty.transform(GiveRandomTensorNames())
+    report = verify(original, faulty)
+    assert not report and report.divergence.node == node.name
+    assert 0 < report.divergence.wrong_share <= 1 and report.divergence.largest_error > 0
+    assert node.name in str(report) and json.loads(json.dumps(report.to_dict()))["divergence"]["node"] == node.name
+    report.save_failing_input(tmp_path / "failing")
+    assert not verify(original, faulty, tmp_path / "failing")
+    assert verify(original, converted, tmp_path / "failing")
+
+
+def test_every_output_counts():
+    model = two_layers()
+    changed = copy.deepcopy(model)
+    changed.graph.node.append(
+        changed.graph.node[0].__class__(op_type="Neg", input=[model.graph.output[1].name], output=["negated"])
+    )
+    changed.graph.output[1].name = "negated"
+    assert verify(model, changed).divergence.op_type == "Neg"
+
+
+def test_outputs_match_by_name_before_position():
+    model = two_layers()
+    swapped = copy.deepcopy(model)
+    swapped.graph.output.reverse()
+    assert verify(model, swapped)
+    del swapped.graph.output[0]
+    assert "outputs" in verify(model, swapped).problems[0]
+
+
+@pytest.mark.parametrize(("scale", "equivalent"), [(0.25, False), (0.3, True)], ids=["exact ties", "noisy ties"])
+def test_only_exact_ties_must_match(scale, equivalent):
+    def halving(mode):
+        g = Graph()
+        return g.model(g.quant(g.op("Add", *(g.quant(g.input(1, 32), scale) for _ in "ab")), 2 * scale, mode=mode))
+
+    g = Graph()
+    x = g.op("Add", *(g.quant(g.input(1, 32), scale) for _ in "ab"))
+    thresholds = (np.arange(-8, 7)[None] + 0.5) * 2 * scale
+    half_up = g.model(
+        g.op("Mul", g.op("MultiThreshold", x, thresholds, domain=QONNX, out_dtype="INT4", out_bias=-8.0), 2 * scale)
+    )
+    report = verify(halving("ROUND"), half_up)
+    assert report.equivalent == equivalent
+    assert (report.noise_flips > 0) == equivalent
+
+
+def test_noise_does_not_cascade_through_a_deep_network():
+    model = ModelWrapper(synth.mlp(12))
+    for node in model.get_nodes_by_op_type("Quant")[:1]:
+        node.input[1] = "scale"
+        model.set_initializer("scale", np.float32(0.3))
+    nudged = copy.deepcopy(model)
+    nudged.set_initializer("scale", np.nextafter(np.float32(0.3), np.float32(1)))
+    report = verify(model, streamline(nudged), samples=16)
+    assert report and report.noise_flips
+
+
+def test_a_lost_epsilon_shows_on_quiet_samples():
+    def normalized(epsilon):
+        g = Graph()
+        x = g.input(1, 8)
+        return g.model(
+            g.quant(g.op("Div", x, g.op("Sqrt", g.op("Add", g.op("ReduceMean", g.op("Mul", x, x)), epsilon))))
+        )
+
+    assert not verify(normalized(1e-5), normalized(0))
+
+
+def test_a_tensor_without_a_producer_is_not_taken_for_zeros():
+    broken = two_layers()
+    broken.graph.node[-1].input[0] = "gone"
+    assert "'gone', which nothing produces" in verify(two_layers(), broken).problems[0]
+    with pytest.raises(ModelError, match="nothing produces"):
+        verify(broken, two_layers())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.graph.node.reverse(), "comes before the producer"),
+        (lambda model: model.set_tensor_shape(model.graph.node[0].output[0], [8, 1]), "declared with shape"),
+        (
+            lambda model: model.set_tensor_datatype(
+                model.graph.node[0].output[0], model.get_tensor_datatype(model.graph.node[1].input[1])
+            ),
+            "annotated INT",
+        ),
+    ],
+)
+def test_order_shapes_and_annotations_must_be_true(spoil, message):
+    result = streamline(two_layers())
+    spoil(result)
+    assert message in verify(two_layers(), result).problems[0]
+    assert verify(result, result)
+
+
+def made(model, count=64, seed=0):
+    program = Program(model)
+    make = SampleMaker(program, find_sites(program), seed)
+    return np.stack([make()[0] for _ in range(count)])
+
+
+@pytest.mark.parametrize("scale", [2.0**-12, 0.25, 512.0])
+def test_made_samples_span_the_first_quantizer_and_hit_its_ties(scale):
+    g = Graph()
+    steps = made(g.model(g.quant(g.op("Transpose", g.op("Mul", g.input(4, 8), 2)), scale))) * 2 / scale
+    assert set(np.clip(np.rint(steps), -8, 7).ravel()) == set(range(-8, 8))
+    assert (steps % 1 == 0.5).sum() > 50 and (np.abs(steps).max(axis=(1, 2)) < 0.5).any()
+
+
+def test_made_samples_respect_datatypes_indices_and_the_seed():
+    g = Graph()
+    assert set(made(g.model(g.op("Relu", g.input(1, 16, datatype="BIPOLAR")))).ravel()) == {-1, 1}
+    g = Graph()
+    model = g.model(g.op("Gather", g.weights(7, 2), g.op("Flatten", g.input(2, 4, dtype=np.int64))))
+    assert set(made(model).ravel()) == set(range(7))
+    assert (made(model) == made(model)).all() and (made(model) != made(model, seed=1)).any()
+
+
+def test_outputs_that_ignore_the_samples_earn_a_warning():
+    model = two_layers(scale=1000)
+    assert "hardly depend" in verify(model, model).warnings[0]
+
+
+@pytest.mark.parametrize(("shape", "count"), [((8,), 1), ((1, 8), 1), ((5, 8), 5), ((5, 1, 8), 5)])
+@pytest.mark.parametrize("form", ["array", "dict", "npy", "npz", "npz by position"])
+def test_user_data_in_every_form(tmp_path, shape, count, form):
+    data = np.random.default_rng(0).normal(size=shape)
+    np.save(tmp_path / "npy.npy", data)
+    np.savez(tmp_path / "npz.npz", x0=data.astype(np.float32), labels=np.arange(3))
+    np.savez(tmp_path / "npz by position.npz", data)
+    inputs = {"array": data, "dict": {"x0": data}}.get(form, tmp_path / f"{form}.{form[:3]}")
+    report = verify(two_layers(), streamline(two_layers()), inputs)
+    assert (report.equivalent, report.samples) == (True, count)
+
+
+def test_bad_user_data_is_refused_and_never_unpickled(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    (tmp_path / "pickle.npy").write_bytes(pickle.dumps(np.zeros((1, 8))))
+    cases = [
+        (tmp_path / "objects.npy", "pickle"),
+        (tmp_path / "pickle.npy", "pickle"),
+        (tmp_path / "absent.npy", "cannot read"),
+    ]
+    for inputs, message in [
+        *cases,
+        (np.zeros((2, 4)), r"shape \[2, 4\]"),
+        (np.full(8, np.nan), "finite"),
+        ({"a": 1, "b": 2}, "inputs are"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            verify(two_layers(), two_layers(), inputs)
+
+
+class DropBatchNorm(Transformation):
+    def apply(self, model):
+        (node,) = model.get_nodes_by_op_type("BatchNormalization")
+        node.op_type = "Identity"
+        del node.input[1:]
+        return model, False
+
+
+def test_verified_wraps_any_transformation():
+    model = two_layers()
+    result = convert(model).transform(Verified(ConvertSubToAdd())).transform(Verified(Streamline()))
+    assert_outputs(run(result, samples(model)[0]), run(model, samples(model)[0]))
+    with pytest.raises(VerificationError, match="DropBatchNorm is NOT equivalent") as caught:
+        model.transform(Verified(DropBatchNorm()))
+    assert caught.value.report.divergence.node == "quant4"
+
+
+def test_a_build_folder_is_walked_to_the_first_wrong_step(tmp_path):
+    folder = tmp_path / "intermediate_models"
+    folder.mkdir()
+    wrong = streamline(two_layers(scale=0.32))
+    for step, model in (("convert_to_hw", wrong), ("streamline", wrong), ("qonnx_to_finn", convert(two_layers()))):
+        model.save(str(folder / f"step_{step}.onnx"))
+    report = verify(two_layers(), tmp_path)
+    assert (report.equivalent, report.step) == (False, "step_streamline")
