@@ -6,6 +6,7 @@ if [ "${1:-}" != --after-finn ]; then
 fi
 shift
 sh "$(dirname "$0")/install.sh" --user
+PATH=$PATH:$HOME/.local/bin
 if [ "${1:-}" = build_dataflow ]; then
     shift
     set -- qonnx-ext build "$@"

@@ -56,6 +56,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `qonnx-ext --help` does not wait for onnxruntime."""
+    if name == "finn":
+        return importlib.import_module("qonnx_ext.finn")
     if name in __all__:
         for module_name in ("transformations", "quantization", "verification", "hooks"):
             module = importlib.import_module(f"qonnx_ext.{module_name}")

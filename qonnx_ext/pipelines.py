@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import onnx
 import onnx_ir as ir
@@ -13,9 +15,10 @@ from qonnx_ext.affine.analysis import Analysis, NoRule
 from qonnx_ext.affine.form import FloatInput
 from qonnx_ext.affine.rules.quantizers import reachable_levels
 from qonnx_ext.affine.sweep import analyse_activations, analyse_corrections, analyse_weights, annotate, commit
-from qonnx_ext.errors import ModelWarning
+from qonnx_ext.errors import ModelError, ModelWarning
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
+from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import inputs_of, is_constant, is_op
 from qonnx_ext.lowering import lower_to_streams
 from qonnx_ext.lowering.bipolar import encode_bipolar_streams
@@ -33,7 +36,7 @@ from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
 from qonnx_ext.passes.integer_constants import fold_offsets_into_thresholds, fold_signs_into_weights
 from qonnx_ext.passes.layers import extract_conv_biases, simplify_layers
 from qonnx_ext.passes.qdq import convert_qdq_to_quant, pair_up_qdq
-from qonnx_ext.passes.quant_parameters import normalize_quant_parameters
+from qonnx_ext.passes.quant_parameters import broadcast_quantizer_inputs, normalize_quant_parameters
 
 Pass = Callable[[Editor], object]
 QuantFilter = Callable[[ModelWrapper, onnx.NodeProto], bool]
@@ -46,21 +49,40 @@ _NOTES_SHOWN = 5
 
 def rewrite(model: ModelWrapper, *passes: Pass) -> ModelWrapper:
     """A new model with the passes applied. What they left alone is reported as a ModelWarning."""
-    editor = open_model(model)
-    run(editor, *passes)
-    notes = list(dict.fromkeys(editor.notes))
+    with _collector_paused():
+        editor = open_model(model)
+        run(editor, *passes)
+        result, notes = close_model(editor), list(dict.fromkeys(editor.notes))
+        del editor
     if len(notes) > _NOTES_SHOWN + 1:
         notes[_NOTES_SHOWN:] = [f"{len(notes) - _NOTES_SHOWN} more nodes are left as they are"]
     for note in notes:
         warnings.warn(note, ModelWarning, stacklevel=4)
-    result = close_model(editor)
     result.fix_float64 = model.fix_float64
     return result
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The IR is one big reference cycle. Scanning it as it grows is wasted, and ages it so that it is freed late."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def run(editor: Editor, *passes: Pass) -> None:
     for apply in passes:
-        apply(editor)
+        try:
+            apply(editor)
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            if isinstance(error, ModelError) or editor.cursor is None:
+                raise
+            # ONNX's own checks let some malformed nodes through, which then fail somewhere in numpy.
+            raise ModelError(f"{describe(editor.cursor)} is malformed, or beyond qonnx_ext: {error}") from error
         editor.sweep()
 
 
@@ -93,7 +115,7 @@ def import_qdq(editor: Editor) -> None:
 
 def fold_weights(editor: Editor, inspect: Callable[[Analysis], None] | None = None) -> None:
     """Layers become plain Conv and MatMul nodes on integer weights, followed by their scale and bias."""
-    run(editor, pair_up_qdq, simplify_layers, _fold_new_constants)
+    run(editor, broadcast_quantizer_inputs, pair_up_qdq, simplify_layers, _fold_new_constants)
     analysis = analyse_weights(editor)
     if inspect:
         inspect(analysis)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qonnx_ext import ModelWarning
-from tests.builder import Graph, along, ints
+from tests.builder import QONNX, Graph, along, ints
 from tests.checks import LAYERS, assert_same_function, convert, is_integer, op_types, streamline
 
 SCALES = [0.05, 0.11, 0.17, 0.23]
@@ -124,3 +124,11 @@ def test_weights_with_a_scale_per_element_stay_float_and_say_so():
     model = g.model(g.dense(g.input(1, 4), 4, scale=g.random.uniform(0.1, 0.2, (4, 4))))
     with pytest.warns(ModelWarning, match="'matmul1' keeps float weights"):
         assert op_types(assert_same_function(model, convert(model))) == ["MatMul"]
+
+
+@pytest.mark.parametrize(("bias", "scale"), [((4,), (1, 4)), ((4,), (1, 1)), ((), (1,))])
+def test_a_bias_whose_scale_has_more_axes(bias, scale):
+    g = Graph()
+    attributes = {"signed": 1, "narrow": 0, "domain": QONNX, "shape": np.broadcast_shapes(bias, scale)}
+    quantized = g.op("Quant", g.normal(*bias), g.random.uniform(0.01, 0.02, scale), 0, 16, **attributes)
+    converted(g.model(g.op("Gemm", g.input(1, 3), g.weights(3, 4), quantized)))

@@ -67,7 +67,8 @@ def test_a_network_reaches_the_estimates_with_right_numbers(make, build, tmp_pat
     assert not {"MatMul", "Conv"} & set(op_types(saved("dataflow_parent")))
     hardware = op_types(saved("step_create_dataflow_partition"))
     assert networks.NETWORKS[make] in hardware and "Shuffle" not in hardware
-    assert_same_function(model, saved("dataflow_parent"), samples(model, 2))
+    for sample in samples(model, 2):  # FINN gives labels as floats
+        assert_outputs(run(saved("dataflow_parent"), sample), [np.float32(output) for output in run(model, sample)])
 
 
 @pytest.mark.parametrize("name", ["transpose_concat", "quant_tensor_outputs_qcdq", "mha"])

@@ -1,6 +1,9 @@
 import copy
+import itertools
 import json
 import pickle
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -228,3 +231,12 @@ def test_a_build_folder_is_walked_to_the_first_wrong_step(tmp_path):
         model.save(str(folder / f"step_{step}.onnx"))
     report = verify(two_layers(), tmp_path)
     assert (report.equivalent, report.step) == (False, "step_streamline")
+
+
+def test_a_long_run_shows_progress_on_a_terminal_only(monkeypatch, capsys):
+    monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
+    verify(two_layers(), two_layers(), samples=12)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    verify(two_layers(), two_layers(), samples=12)
+    assert "sample 12 of 12" in capsys.readouterr().err

@@ -14,6 +14,8 @@ from qonnx_ext.ops.elementwise import ADD, DIV, MUL, SUB, Elementwise
 Affine = tuple[np.ndarray, np.ndarray]  # scale and bias: minimal broadcastable float64 arrays
 Interval = tuple[np.ndarray, np.ndarray]
 
+MAX_STEPS = 200  # in one expression; keeps the sweep linear, and replays shallow
+
 _SCALED = Elementwise("Scaled", lambda x, scale, bias: (x.astype(np.float64) * scale + bias).astype(np.float32))
 SELECT = Elementwise("Select", np.where)
 

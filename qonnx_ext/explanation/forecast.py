@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -87,11 +88,9 @@ class Forecast:
 
 def forecast(model: ModelWrapper, input_size: Any = None, max_bits: int = pipelines.DEFAULT_MAX_BITS) -> Forecast:
     editor = open_model(model)
-    pipelines.make_static(editor, input_size)
-    pipelines.run(editor, remove_constant_outputs)
+    pipelines.run(editor, functools.partial(pipelines.make_static, input_size=input_size), remove_constant_outputs)
     notes, parts = list(editor.notes), _parts(editor)
-    pipelines.convert(editor, max_bits)
-    pipelines.streamline(editor)
+    pipelines.run(editor, functools.partial(pipelines.convert, max_bits=max_bits), pipelines.streamline)
     reasons: dict[str, str] = {}
     for node, reason in sorted(float_reasons(editor).items(), key=lambda item: item[1].startswith(BYSTANDERS)):
         reasons.setdefault(origin_of(node), reason)

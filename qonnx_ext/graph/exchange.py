@@ -22,12 +22,8 @@ FORMER_QONNX_DOMAINS = ("finn", "finn.custom_op.general", "onnx.brevitas")
 def open_model(model: ModelWrapper) -> Editor:
     """Check the structure, and return the live nodes in order, with one spelling for domains and operators."""
     proto = model.model
-    order = validate(proto)
-    opened = read_proto(proto)
+    opened = read_proto(proto, validate(proto))
     graph = opened.graph
-    nodes = list(graph)
-    if order != list(range(len(nodes))):
-        graph.extend(nodes[index] for index in order)
     _inline_functions(opened)
     editor = Editor(opened, all_names(proto.graph) | {value.name or "" for value in all_values(graph)})
     editor.sweep()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -19,13 +20,16 @@ from qonnx_ext.graph.values import annotations_of
 _LARGE_TENSOR_ELEMENTS = 4096
 
 
-def read_proto(proto: onnx.ModelProto) -> ir.Model:
-    """Nothing in the result can write to the proto. Initializers are no graph inputs in it."""
+def read_proto(proto: onnx.ModelProto, order: Sequence[int]) -> ir.Model:
+    """With these of its nodes. Nothing in the result can write to the proto, and initializers are no inputs in it."""
     source = proto.graph
     constants = {tensor.name: tensor for tensor in source.initializer}
     inputs = [value for value in source.input if value.name not in constants]
     skeleton = _copy_without(proto, "graph")
-    skeleton.graph.CopyFrom(_copy_without(source, "input", "initializer", "value_info", "quantization_annotation"))
+    skeleton.graph.CopyFrom(
+        _copy_without(source, "node", "input", "initializer", "value_info", "quantization_annotation")
+    )
+    skeleton.graph.node.extend(source.node[index] for index in order)
     skeleton.graph.input.extend([*inputs, *(onnx.ValueInfoProto(name=name) for name in constants)])
     try:
         model = ir.serde.deserialize_model(skeleton)

@@ -39,7 +39,7 @@ def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> N
     """
     inference = ShapeInference(editor.graph.opset_imports)
     for value in editor.graph.inputs:
-        if value.type is None:
+        if not value.dtype:
             raise ModelError(f"graph input {value.name!r} has no element type")
         _require_sane_size(value, f"graph input {value.name!r}")
     budget = limits.MAX_FOLDED_ELEMENTS

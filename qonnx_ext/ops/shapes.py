@@ -26,6 +26,7 @@ from qonnx_ext.graph.values import (
     values_read,
 )
 from qonnx_ext.graph.wrapper import LinearModelWrapper
+from qonnx_ext.ops.arrays import fits
 from qonnx_ext.ops.qdq import is_qdq
 from qonnx_ext.ops.quantizers import aligned_parameter, is_qonnx_quantizer
 from qonnx_ext.ops.runtime import custom_op, version_of
@@ -145,6 +146,8 @@ def _check_what_onnx_does_not(node: ir.Node, result: ir.Shape | None) -> None:
             [],
             [output[1:2]],
         )
+    elif node.op_type == "Gemm":
+        valid = all(fits(bias, output) for bias in shapes[2:])
     elif node.op_type == "BatchNormalization":
         valid = len(output) > 1 and all(shape == output[1:2] for shape in shapes[1:])
     if not valid:

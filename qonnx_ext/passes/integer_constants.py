@@ -54,7 +54,7 @@ def fold_offsets_into_thresholds(editor: Editor, ranges: Mapping[ir.Value, Range
     for node in editor.nodes("Add"):
         source, offset = _sole_reader_with_constant(node)
         producer = produced_by(source, "MultiThreshold")
-        if producer is None or offset is None or offset.ndim or not is_whole(offset):
+        if producer is None or offset is None or offset.ndim or not is_whole(offset) or abs(offset) > 2**16:
             continue
         if constant_of(input_of(producer, 1)) is None or attribute(producer, "out_scale", 1.0) != 1:
             continue

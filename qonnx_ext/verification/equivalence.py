@@ -105,7 +105,8 @@ def _runs(comparison: Comparison, done: list[Run], source: Callable[[], Sample],
     try:
         for index in range(count):
             if sys.stderr is not None and getattr(sys.stderr, "isatty", bool)() and time.monotonic() > start + 1:
-                print(f"\rverifying: sample {len(done) + index + 1} of {len(done) + count}", end="", file=sys.stderr)
+                progress = f"\rverifying: sample {len(done) + index + 1} of {len(done) + count}"
+                print(progress, end="", file=sys.stderr, flush=True)
                 shown = True
             yield from comparison.run([source()])
     finally:

@@ -85,6 +85,8 @@ def _is_beyond_qonnx(node: ir.Node, operator: Any) -> bool:
     """Older qonnx runs Trunc's second version as the first. None takes several bit widths or a misplaced vector."""
     if operator is None or math.prod(static_shape(input_of(node, 3)) or ()) > 1:
         return True
+    if input_of(node, 3).dtype in (ir.DataType.INT8, ir.DataType.UINT8):  # its 2**bits would overflow
+        return True
     if node.op_type == "Trunc" and ("signed" in operator.get_nodeattr_types()) != (len(node.inputs) == 6):
         return True
     result = static_shape(node.outputs[0])

@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.values import attribute, datatype_of, is_op
+from qonnx_ext.graph.values import attribute, datatype_of, is_constant, is_op
 from qonnx_ext.ops import elementwise
 from qonnx_ext.ops.arrays import is_whole
 from qonnx_ext.ops.movement import is_movement
@@ -49,6 +49,8 @@ class Noise:
                 )
         if value in self._agreed:
             return self._of_dequantizing(self._sites[value])
+        if value not in self._program.varying and _is_computed(value) and not _is_short(data := self._trace[value]):
+            return 8 * EPSILON * np.abs(data).max(initial=0)
         return self._known.get(value, _NONE)
 
     def outputs_in_reach(self, site: Site) -> tuple[np.ndarray, np.ndarray]:
@@ -180,6 +182,13 @@ class Noise:
                 squares[position] = np.square(bound / bound.max())
                 total = total + 2 * bound.max() * np.sqrt(layer(squares[0], squares[1]) * abs(alpha))
         return total + (layer(0 * x, weights, noise[2:]) if bias and noise[2].any() else _NONE)
+
+
+def _is_computed(constant: ir.Value) -> bool:
+    """From quantized constants by arithmetic, which the other model may have done in another order."""
+    node = constant.producer()
+    is_arithmetic = is_op(node, *_LAYERS, *_ARITHMETIC, *_SUMS, "BatchNormalization")
+    return is_arithmetic and not is_constant(constant) and constant.dtype == ir.DataType.FLOAT
 
 
 def _like(template: np.ndarray, data: np.ndarray) -> np.ndarray:

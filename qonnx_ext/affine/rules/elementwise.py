@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.affine.analysis import Analysis
-from qonnx_ext.affine.expression import Expression
+from qonnx_ext.affine.expression import MAX_STEPS, Expression
 from qonnx_ext.affine.form import Form
 from qonnx_ext.affine.ratios import whole_quotient
 from qonnx_ext.affine.rules import joins
@@ -20,7 +20,6 @@ from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.refusal import Refusal
 
 OP_TYPES = ops.OP_TYPES | {"Neg", "Clip", "LeakyRelu", "PRelu", "BatchNormalization"}
-_MAX_STEPS = 200  # keeps the sweep linear, and replays shallow
 
 
 def elementwise(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -37,8 +36,8 @@ def elementwise(analysis: Analysis, node: ir.Node) -> list[Form]:
         return analysis.result(node, output, bounds)
     operands = {v: analysis.form(v).expression if v in variables else _constant(analysis, v) for v in inputs_of(node)}
     expression = _apply(node, operands)
-    if expression.size > _MAX_STEPS:
-        raise Refusal(f"it ends a chain of more than {_MAX_STEPS} elementwise steps")
+    if expression.size > MAX_STEPS:
+        raise Refusal(f"it ends a chain of more than {MAX_STEPS} elementwise steps")
     distances = [form.distance for form in forms if form.distance is not None]
     distance = sum(distances) + 1 if len(distances) == len(forms) else None
     cause = next((form.cause for form in forms if form.range is None or form.expression.affine is None), "")

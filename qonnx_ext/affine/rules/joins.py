@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.affine.analysis import Analysis, NoRule
-from qonnx_ext.affine.expression import BASE, SELECT, Expression
+from qonnx_ext.affine.expression import BASE, MAX_STEPS, SELECT, Expression
 from qonnx_ext.affine.form import FloatInput, Form, Integers
 from qonnx_ext.affine.ratios import simplest_fraction
 from qonnx_ext.graph.labels import describe
@@ -21,6 +22,7 @@ from qonnx_ext.ops.refusal import Refusal
 
 _MAX_EXACT_MULTIPLIER = 2**16
 _MAX_SCALE_PAIRS = 2**16
+_MAX_SPANS = 2**12  # up to here each channel gets the multipliers that its own range needs
 
 
 def arithmetic(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -45,7 +47,7 @@ def without_bias(analysis: Analysis, operand: Integers) -> Integers:
 
 def _exact_sum(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> list[Form] | None:
     """`unit * (p*a + q*b)`, if the scales are small multiples of one unit."""
-    scales = _pairs(a.scale, b.scale)
+    scales = _table(a.scale, b.scale)
     multipliers = []
     for scale_a, scale_b in scales.reshape(-1, 2).tolist():
         q, p, exact = simplest_fraction(scale_b / scale_a, _MAX_EXACT_MULTIPLIER) if scale_a else (1, 0, True)
@@ -67,12 +69,13 @@ def _ordered_sum(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) ->
     """
     if a.range.max - a.range.min > b.range.max - b.range.min:
         a, b = b, a
-    scales = _pairs(a.scale, b.scale)
+    lowest, spans = a.range.low, a.range.high - a.range.low
+    if spans.size > _MAX_SPANS:
+        lowest, spans = np.array(float(a.range.min)), np.array(float(a.range.max - a.range.min))
+    scales = _table(a.scale, b.scale, np.maximum(spans, 1))
     rows = []
-    for scale_a, scale_b in scales.reshape(-1, 2).tolist():
-        p, q, exact = (
-            simplest_fraction(scale_a / scale_b, max(a.range.max - a.range.min, 1)) if scale_b else (1, 0, True)
-        )
+    for scale_a, scale_b, span in scales.reshape(-1, 3).tolist():
+        p, q, exact = simplest_fraction(scale_a / scale_b, int(span)) if scale_b else (1, 0, True)
         unit = scale_b / q if q else scale_a
         if unit < 0:
             p, q, unit = -p, -q, -unit
@@ -80,7 +83,7 @@ def _ordered_sum(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) ->
         rows.append((p, q, unit, 0.0 if exact else scale_a - unit * p, modulus, pow(p, -1, modulus)))
     p_, q_, *decoding = (shrink(np.reshape(np.array(column, np.float64), scales.shape[:-1])) for column in zip(*rows))
     total = _weighted_sum(analysis, node, a, p_, b, q_)
-    expression = Expression(_TRUE_SUM, BASE, *decoding, np.array(float(a.range.min)), shrink(a.bias + b.bias))
+    expression = Expression(_TRUE_SUM, BASE, *decoding, lowest, shrink(a.bias + b.bias))
     cause = f"{describe(node)} adds branches of unequal scale, which is exact in integers only before a quantizer"
     return [Form(total.base, total.range, expression, cause=cause)]
 
@@ -95,11 +98,11 @@ def _true_sum(total: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
 _TRUE_SUM = Elementwise("TrueSum", _true_sum)
 
 
-def _pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    pairs = np.stack(np.broadcast_arrays(first, second), axis=-1)
-    if pairs.size > 2 * _MAX_SCALE_PAIRS:
+def _table(*parameters: np.ndarray) -> np.ndarray:
+    """Their combinations, along a new last axis."""
+    if math.prod(np.broadcast_shapes(*(parameter.shape for parameter in parameters))) > _MAX_SCALE_PAIRS:
         raise Refusal(f"its branches have more than {_MAX_SCALE_PAIRS} different scales")
-    return pairs
+    return np.stack(np.broadcast_arrays(*parameters), axis=-1)
 
 
 def _weighted_sum(
@@ -159,7 +162,7 @@ def concat(analysis: Analysis, node: ir.Node) -> list[Form]:
     affines = [affine for form in forms if (affine := form.expression.affine) is not None]
     if len(affines) == len(forms):
         return analysis.result(node, base, bounds, *(joined(list(column)) for column in zip(*affines)))
-    if sum(form.expression.size for form in forms) > 200:
+    if sum(form.expression.size for form in forms) > MAX_STEPS:
         raise Refusal("it joins too many elementwise chains")
     analysis.integer_result(base, bounds)
     starts = np.cumsum([0, *sizes[:-1]]).tolist()
