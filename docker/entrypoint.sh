@@ -5,8 +5,8 @@ if [ "${1:-}" != --after-finn ]; then
     exec finn_entrypoint.sh "$0" --after-finn "$@"
 fi
 shift
-sh "$(dirname "$0")/install.sh" --user
 PATH=$PATH:$HOME/.local/bin
+sh "$(dirname "$0")/install.sh" --user
 if [ "${1:-}" = build_dataflow ]; then
     shift
     set -- qonnx-ext build "$@"

@@ -49,10 +49,11 @@ _LAYERS = (
 
 
 def convert_to_hardware(model: ModelWrapper, standalone_thresholds: bool) -> ModelWrapper:
-    """Blocking nodes are offered to FINN too, since newer versions have float layers for some."""
+    """Blocking nodes are offered too, if this FINN is new enough to have float layers for some."""
+    offered = [Place.HARDWARE] + [Place.BLOCKING] * ("InferElementwiseBinaryOperation" in upstream.inferences())
     editor = open_model(model)
     infer(editor)
-    chosen = {node.outputs[0].name for node, where in place(editor.graph).items() if where is not Place.HOST}
+    chosen = {node.outputs[0].name for node, where in place(editor.graph).items() if where in offered}
     whole = close_model(editor)
     indices = {index for index, node in enumerate(whole.graph.node) if node.output[0] in chosen}
     if not indices:

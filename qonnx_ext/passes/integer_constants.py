@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from qonnx_ext.ops.arrays import is_whole, shrink, varying_axes
 from qonnx_ext.ops.layers import LAYERS, Layer
 from qonnx_ext.ops.multithreshold import add_staircase, channel_axis, read_staircase
 from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.refusal import Refusal
 
 
 def fold_signs_into_weights(editor: Editor) -> None:
@@ -63,8 +65,9 @@ def fold_offsets_into_thresholds(editor: Editor, ranges: Mapping[ir.Value, Range
         shifted = replace(stairs, lowest=stairs.lowest + int(offset))
         if bias == 0 and shifted.levels(inputs).bits <= stairs.levels(inputs).bits + extra_bits:
             editor.cursor = producer
-            output = add_staircase(editor, input_of(producer), shifted, inputs, channel_axis(producer))
-            editor.replace(node.outputs[0], output)
+            with contextlib.suppress(Refusal):  # too many thresholds
+                output = add_staircase(editor, input_of(producer), shifted, inputs, channel_axis(producer))
+                editor.replace(node.outputs[0], output)
 
 
 def _sole_reader_with_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray | None]:
