@@ -2,7 +2,7 @@ import pytest
 
 from qonnx_ext.explanation.forecast import forecast
 from tests import networks
-from tests.builder import Graph
+from tests.builder import Graph, ints
 from tests.checks import assert_same_function, lower, op_types
 
 
@@ -44,3 +44,10 @@ def test_two_bipolar_factors_become_an_xnor_layer_that_feeds_its_thresholds_dire
         "MatMul",
         "Mul",
     ]
+
+
+def test_an_order_that_no_single_transpose_gives_does_not_bring_the_original_layer_back():
+    g = Graph()
+    regrouped = g.op("Reshape", networks.stem(g, 3, 2), ints(1, 6, 2, 2))
+    model = networks.head(g, g.conv(regrouped, 2))
+    assert "Conv" not in op_types(assert_same_function(model, lower(model)))

@@ -11,6 +11,7 @@ import pkgutil
 import sys
 import tempfile
 import types
+from pathlib import Path
 from typing import Any
 
 from qonnx_ext.errors import ModelError
@@ -70,7 +71,6 @@ def allow_import_without_tools() -> None:
     if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
         sys.modules.update({name: types.ModuleType(name) for name in ("torch", "torch.nn", "torch.nn.functional")})
         vars(sys.modules["torch"])["Tensor"] = type("Tensor", (), {})  # scipy looks for it in a loaded torch
-    if "XILINX_VIVADO" not in os.environ:
-        os.environ["XILINX_VIVADO"] = "/not-installed/Vivado/2024.2"
-        if importlib.util.find_spec("finn.xsi") is not None:
-            vars(importlib.import_module("finn.xsi")).setdefault("SimEngine", None)
+    os.environ.setdefault("XILINX_VIVADO", "/not-installed/Vivado/2024.2")
+    if not Path(os.environ["XILINX_VIVADO"]).exists() and importlib.util.find_spec("finn.xsi") is not None:
+        vars(importlib.import_module("finn.xsi")).setdefault("SimEngine", None)

@@ -76,7 +76,7 @@ class Streams:
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
         self._streams: dict[ir.Value, Stream] = {}
-        self._restored: set[ir.Value] = set()
+        self._restored: dict[ir.Value, ir.Value] = {}
 
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._streams
@@ -149,7 +149,7 @@ class Streams:
             producer = value.producer()
             if value in self._restored or value not in self._streams or producer is None:
                 continue
-            self._restored.add(value)
+            self._restored[value] = value
             stream, self.editor.cursor = self._streams[value], producer
             carrier = self._transposed(stream, stream.positions)
             if carrier is None:
@@ -158,7 +158,7 @@ class Streams:
                 restored = self.reshape(carrier, shape_of(value))
                 self.editor.replace(value, restored)
                 self._streams[restored] = stream if restored is not stream.carrier else Stream.whole(restored)
-                self._restored.add(restored)
+                self._restored[value] = self._restored[restored] = restored
         self.editor.cursor = cursor
 
     def _selected(self, rows: Rows, shape: Shape) -> ir.Value:
@@ -180,6 +180,7 @@ class Streams:
 
     def _from_original(self, value: ir.Value, axis: int) -> ir.Value:
         self.restore([value])
+        value = self._restored.get(value, value)
         others = [index for index in range(len(shape_of(value))) if index != axis % len(shape_of(value))]
         perm = (*others, axis % len(shape_of(value)))
         return value if list(perm) == sorted(perm) else self.transpose(value, perm)
