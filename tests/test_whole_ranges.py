@@ -13,6 +13,10 @@ from tests.builder import Graph
 from tests.checks import assert_same_function, is_integer, op_types, run, streamline
 
 
+def per_channel(*values):
+    return np.reshape(values, (-1, 1, 1))
+
+
 def written_out_gelu(g, x):
     return g.op("Mul", g.op("Mul", x, g.op("Add", g.op("Erf", g.op("Div", x, 2**0.5)), 1)), 0.5)
 
@@ -42,8 +46,8 @@ ACTIVATIONS = {
     "none": lambda g, x: x,
     "ReLU6": lambda g, x: g.op("Clip", x, 0, 6),
     "LeakyRelu": lambda g, x: g.op("LeakyRelu", x, alpha=0.1),
-    "PRelu": lambda g, x: g.op("PRelu", x, [0.2, 0, 1.5, 0.01]),
-    "PRelu with a negative slope": lambda g, x: g.op("PRelu", x, [0.2, -0.3, 0, -1]),
+    "PRelu": lambda g, x: g.op("PRelu", x, per_channel(0.2, 0, 1.5, 0.01)),
+    "PRelu with a negative slope": lambda g, x: g.op("PRelu", x, per_channel(0.2, -0.3, 0, -1)),
     "SiLU": lambda g, x: g.op("Mul", x, g.op("Sigmoid", x)),
     "HardSwish by HardSigmoid": lambda g, x: g.op("Mul", g.op("HardSigmoid", x, alpha=1 / 6), x),
     "HardSwish by Clip": lambda g, x: g.op("Div", g.op("Mul", x, g.op("Clip", g.op("Add", x, 3), 0, 6)), 6),
@@ -59,9 +63,11 @@ ACTIVATIONS = {
 )
 def test_any_chain_folds_into_thresholds(name, quantizer):
     g = Graph(opset=20)
-    accumulators = np.repeat(np.arange(-1024, 1024, dtype=np.float32)[:, None], 4, axis=1)
+    accumulators = np.tile(np.arange(-1024, 1024, dtype=np.float32), (1, 4, 1, 1))
     x = g.op(
-        "Add", g.op("Mul", g.input(*accumulators.shape, datatype="INT11"), [0.0061, -0.0043, 0, 0.019]), g.normal(4)
+        "Add",
+        g.op("Mul", g.input(*accumulators.shape, datatype="INT11"), per_channel(0.0061, -0.0043, 0, 0.019)),
+        g.normal(4, 1, 1),
     )
     model = g.model(g.quant(ACTIVATIONS[name](g, x), **quantizer))
     result = streamline(model)
@@ -75,7 +81,7 @@ def test_any_chain_folds_into_thresholds(name, quantizer):
 def test_a_sum_of_unequal_scales_gives_the_levels_of_exact_arithmetic(bits, seed):
     g = Graph(seed=seed)
     pairs = np.array(list(itertools.product(range(-(2 ** (bits - 1)), 2 ** (bits - 1)), range(2**bits))), np.float32)
-    a, b = pairs[:, :1], pairs[:, 1:]
+    a, b = pairs.T.reshape(2, 1, 1, 1, -1).copy()
     scale_a, scale_b, step = (np.float32(g.random.uniform(0.1, 1)) for _ in range(3))
     scale_b *= (-1) ** seed
     total = g.op(
