@@ -51,3 +51,9 @@ def test_an_order_that_no_single_transpose_gives_does_not_bring_the_original_lay
     regrouped = g.op("Reshape", networks.stem(g, 3, 2), ints(1, 6, 2, 2))
     model = networks.head(g, g.conv(regrouped, 2))
     assert "Conv" not in op_types(assert_same_function(model, lower(model)))
+
+
+def test_a_bipolar_input_stays_one_bit_wide_before_ternary_weights():
+    g = Graph()
+    model = g.model(g.dense(g.input(1, 8, datatype="BIPOLAR"), 4, scale=0.4, bits=2, narrow=1))
+    assert assert_same_function(model, lower(model)).get_tensor_datatype("x0").name == "BIPOLAR"

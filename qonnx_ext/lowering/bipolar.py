@@ -91,8 +91,9 @@ def _dense_weights(node: ir.Node) -> np.ndarray | None:
 
 
 def _can_stay_bipolar(readers: list[ir.Node]) -> bool:
-    """FINN narrows weights to the values that they hold, so small ones may yet turn out bipolar."""
-    return all(weights is not None and np.abs(weights).max() > 1 for weights in map(_dense_weights, readers))
+    """FINN narrows weights to the values that they hold, so with fewer than three they may yet turn out bipolar."""
+    factors = map(_dense_weights, readers)
+    return all(w is not None and (np.abs(w).max() > 1 or len(np.unique(w)) == 3) for w in factors)
 
 
 def _follows_dense_layer(node: ir.Node) -> bool:

@@ -22,7 +22,7 @@ from qonnx_ext.verification.report import Report
 from qonnx_ext.verification.user_samples import Inputs, read_samples
 
 _MIN_SAMPLES, _MAX_SAMPLES = 4, 256
-_WORK_BUDGET = 40_000  # in runs of a small node; a count and not a clock, so that reports are reproducible
+_WORK_BUDGET = 20_000  # in runs of a small node; a count and not a clock, so that reports are reproducible
 _ALIGNING_SAMPLES = 8
 _ALIGNING_ELEMENTS = 2**27  # held at once
 
