@@ -30,7 +30,7 @@ from qonnx_ext.ops.refusal import Refusal
 from qonnx_ext.passes.activations import convert_activations
 from qonnx_ext.passes.annotations import annotate_inputs
 from qonnx_ext.passes.constant_quantizers import fold_constant_quantizers, fold_into_constant_quantizers
-from qonnx_ext.passes.constants import fold_constants
+from qonnx_ext.passes.constants import fold_constants, require_few_copies
 from qonnx_ext.passes.identities import remove_identities
 from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
 from qonnx_ext.passes.integer_constants import fold_offsets_into_thresholds, fold_signs_into_weights
@@ -89,6 +89,7 @@ def run(editor: Editor, *passes: Pass) -> None:
 def infer_static_shapes(editor: Editor, input_size: InputSize = None) -> None:
     require_known_operators(editor)
     infer(editor, fix_input_shapes(editor, input_size))
+    require_few_copies(editor)
 
 
 def make_static(editor: Editor, input_size: InputSize = None) -> None:

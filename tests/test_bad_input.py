@@ -1,25 +1,24 @@
 """Bad input gets a ModelError from the library, and exit status 2 with one line from the command."""
 
-import contextlib
-import warnings
+import io
+import os
+import re
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 from qonnx.core.modelwrapper import ModelWrapper
 
 import qonnx_ext
 from qonnx_ext import ModelError
 from qonnx_ext.cli import main
-from qonnx_ext.explanation.forecast import forecast
-from qonnx_ext.graph.wrapper import LinearModelWrapper
+from qonnx_ext.graph import limits
 from tests.builder import QONNX, Graph, ints
-from tests.checks import streamline
-from tests.random_graphs import graphs
 
 MLP = Path(__file__).parent / "models" / "mlp.onnx"
 
@@ -65,6 +64,32 @@ def nested(depth):
     return helper.make_model(body, opset_imports=[helper.make_opsetid("", 13)])
 
 
+def nested_past_protobuf():
+    model = nested(0)
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+    return model
+
+
+def calling(callees):
+    """Function i calls each of `callees[i]` in turn. The graph calls the last function."""
+    model = nested(0)
+    model.opset_import.add(domain="local", version=1)
+    for index, called in enumerate(callees):
+        body = [helper.make_node(f"F{f}", [f"t{i}"], [f"t{i + 1}"], domain="local") for i, f in enumerate(called)]
+        body.append(helper.make_node("Relu", [f"t{len(called)}"], ["y"]))
+        model.functions.append(helper.make_function("local", f"F{index}", ["t0"], ["y"], body, model.opset_import))
+    model.graph.node[0].CopyFrom(helper.make_node(f"F{len(callees) - 1}", ["x"], ["y"], "call", domain="local"))
+    return model
+
+
+def untyped_attribute():
+    model = quantized()
+    model.graph.node[0].attribute[0].ClearField("type")
+    return model
+
+
 def huge_input():
     g = Graph()
     return g.model(g.quant(g.input(1, 10**6, 10**6))).model
@@ -100,17 +125,26 @@ BAD_FILES = {
     "huge constant": (lambda: expanding([10**5, 10**5]), "'constantofshape0' has shape"),
     "large constant": (lambda: expanding([2**14, 2**14]), "'constantofshape0' grows the constants"),
     "nesting": (lambda: nested(18), "'deep' nests subgraphs"),
+    "deep nesting": (nested_past_protobuf, "nests subgraphs"),
+    "doubling functions": (lambda: calling([[], *([i, i] for i in range(30))]), "'call' expands local functions"),
+    "recursive function": (lambda: calling([[0]]), "nests local functions"),
+    "name not UTF-8": (lambda: quantized().SerializeToString().replace(b"matmul2", b"matmul\xe9"), "matmul.*UTF-8"),
+    "untyped attribute": (untyped_attribute, "'narrow' of Quant node 'quant0' has no type"),
     "unknown operator": (unknown_operator, "QuantLSTMCell node 'quantlstmcell0'"),
 }
 
 
+def write_bad_file(name, folder):
+    (folder / "outside.bin").write_bytes(bytes(4))
+    path, content = folder / "models" / f"{list(BAD_FILES).index(name)}.onnx", BAD_FILES[name][0]()
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
+    return path
+
+
 @pytest.mark.parametrize("name", BAD_FILES)
 def test_a_bad_file_is_named_for_what_it_is(name, tmp_path, capsys):
-    make, message = BAD_FILES[name]
-    (tmp_path / "outside.bin").write_bytes(bytes(4))
-    path, content = tmp_path / "models" / "bad.onnx", make()
-    path.parent.mkdir()
-    path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
+    path, message = write_bad_file(name, tmp_path), BAD_FILES[name][1]
     with pytest.raises(ModelError, match=message):
         qonnx_ext.cleanup(path)
     for command in (["cleanup"], ["convert"], ["explain"], ["verify", str(path)]):
@@ -128,86 +162,83 @@ def test_a_junk_input_size(size):
         qonnx_ext.cleanup_model(ModelWrapper(str(MLP)), override_inpsize=size)
 
 
-OPERATORS = [
-    "Add",
-    "Mul",
-    "Conv",
-    "MatMul",
-    "Gemm",
-    "Relu",
-    "Reshape",
-    "Transpose",
-    "Concat",
-    "MaxPool",
-    "Gather",
-    "Quant",
-    "Trunc",
-    "DequantizeLinear",
-    "Pad",
-    "Softmax",
-    "MultiThreshold",
-]
-SETTINGS = [0, -1, 7, 0.5, "text", [0, 0], [9, 9, 9, 9], [-1]]
-DATA = [
-    np.zeros(0, np.float32),
-    np.float32(0),
-    np.float32(np.nan),
-    np.float32(-1e30),
-    np.float32([1, 2]),
-    ints(-7),
-    ints(1, 0, 5),
-    np.ones((2, 2), np.int8),
-    np.bool_(True),
-    np.float64(0.5),
-]
+CAPPED_COMMAND = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (4 * 2**30, 4 * 2**30))
+from qonnx_ext.cli import main
+print(*(main(["convert", path]) for path in sys.argv[1:]))
+"""
 
 
-def mutate(graph, random):
-    def pick(items):
-        return items[random.integers(len(items))]
-
-    node, names = pick(graph.node), ["", "gone", *(name for node in graph.node for name in (*node.input, *node.output))]
-    kind = random.integers(10)
-    if kind == 0 and len(graph.node) > 1:
-        graph.node.remove(node)
-    elif kind == 1 and node.input:
-        node.input[random.integers(len(node.input))] = pick(names)
-    elif kind == 2:
-        node.op_type = pick(OPERATORS)
-        node.domain = QONNX if node.op_type in ("Quant", "Trunc", "MultiThreshold") else ""
-    elif kind == 3 and node.attribute:
-        node.attribute.remove(pick(node.attribute))
-    elif kind == 4 and node.attribute:
-        found = pick(node.attribute)
-        found.CopyFrom(helper.make_attribute(found.name, pick(SETTINGS)))
-    elif kind == 5 and graph.initializer:
-        tensor = pick(graph.initializer)
-        tensor.CopyFrom(numpy_helper.from_array(np.asarray(pick(DATA)), tensor.name))
-    elif kind == 6 and graph.initializer:
-        pick(graph.initializer).data_type = pick(
-            [0, TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT16, TensorProto.STRING, 99]
-        )
-    elif kind == 7:
-        items = pick([node.input, node.output])
-        items[:] = pick([items[:-1], [*items, pick(names)]])
-    elif kind == 8:
-        pick([*graph.input, *graph.output, *graph.value_info]).type.tensor_type.elem_type = pick([0, 7, 10, 11, 99])
-    elif dims := pick([*graph.input, *graph.output]).type.tensor_type.shape.dim:
-        pick(dims).dim_value = pick([0, -1, 1, 5])
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and a cap on the address space")
+def test_bad_files_are_refused_under_a_memory_cap(tmp_path):
+    g = Graph()
+    x, weights = g.input(1, 2**12), g.quant(g.op("ConstantOfShape", ints(2**12, 2**12)))
+    for _ in range(200):
+        x = g.op("MatMul", x, weights)
+    g.model(x).save(str(tmp_path / "shared.onnx"))
+    for name, start in (("large.pt", b"PK\x03\x04"), ("large.bin", b"")):
+        (tmp_path / name).write_bytes(start)
+        os.truncate(tmp_path / name, 5 * 2**30)
+    paths = [*sorted(tmp_path.iterdir()), *(write_bad_file(name, tmp_path) for name in BAD_FILES)]
+    done = subprocess.run([sys.executable, "-c", CAPPED_COMMAND, *paths], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["2"] * len(paths)
+    causes = ["2 GB limit", "PyTorch checkpoint", "copies of shared constants", *(m for _, m in BAD_FILES.values())]
+    for cause, line in zip(causes, done.stderr.splitlines(), strict=True):
+        assert re.search(cause, line)
 
 
-@given(graphs(), st.integers(0, 2**32), st.integers(1, 2))
-def test_a_mutated_model_gives_a_verified_result_or_a_model_error(model, seed, count):
-    random = np.random.default_rng(seed)
-    for _ in range(count):
-        mutate(model.graph, random)
-    check_mutant(LinearModelWrapper.around(model.model))
+def test_a_loop_that_never_ends(monkeypatch):
+    def infos(**types):
+        return [helper.make_tensor_value_info(name, kind, []) for name, kind in types.items()]
+
+    steps = [helper.make_node("Identity", ["go"], ["on"]), helper.make_node("Relu", ["a"], ["b"])]
+    inputs = infos(i=TensorProto.INT64, go=TensorProto.BOOL, a=TensorProto.FLOAT)
+    body = helper.make_graph(steps, "body", inputs, infos(on=TensorProto.BOOL, b=TensorProto.FLOAT))
+    g = Graph()
+    model = g.model(g.op("Loop", np.int64(2**62), np.bool_(True), g.input(), body=body, shape=()))
+    monkeypatch.setattr(limits, "MAX_BODY_SECONDS", 0.05)
+    with pytest.raises(ModelError, match="'loop0' does not end"):
+        qonnx_ext.verify(model, model)
 
 
-def check_mutant(model):
-    with contextlib.suppress(ModelError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        result = streamline(qonnx_ext.cleanup_model(model))
-        forecast(model)
-        report = qonnx_ext.verify(model, result, samples=4)
-        assert report, report
+def saved(save, *arrays):
+    buffer = io.BytesIO()
+    save(buffer, *arrays)
+    return buffer.getvalue()
+
+
+def checkpoint(buffer):
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02")
+
+
+def huge_header(buffer):
+    np.lib.format.write_array_header_1_0(buffer, {"descr": "<f4", "fortran_order": False, "shape": (10**8, 10**8)})
+
+
+ROWS = np.linspace(-1, 1, 1000).reshape(50, 20)
+COMPRESSED = saved(np.savez_compressed, ROWS)
+BAD_DATA = {
+    "checkpoint": (saved(checkpoint), "not a .npy or .npz"),
+    "broken header": (saved(np.save, ROWS).replace(b": (", b":[["), "is damaged"),
+    "broken stream": (
+        COMPRESSED[:60] + b"\xff" * 20 + COMPRESSED[80:],
+        "is damaged",
+    ),
+    "huge shape": (saved(huge_header), "does not fit in memory"),
+    "past float32": (saved(np.save, ROWS * 1e300), "does not fit its type"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_DATA)
+def test_a_bad_data_file(name, tmp_path):
+    (tmp_path / "data").write_bytes(BAD_DATA[name][0])
+    with pytest.raises(ModelError, match=BAD_DATA[name][1]):
+        qonnx_ext.verify(MLP, MLP, tmp_path / "data")
+
+
+def test_a_file_name_that_is_too_long(tmp_path):
+    long = str(tmp_path / ("a" * 300))
+    commands = (["convert", long], ["convert", str(MLP), "--no-verify", "-o", long], ["verify", str(MLP), long])
+    assert [main(command) for command in commands] == [2, 2, 2]

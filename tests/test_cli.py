@@ -112,11 +112,13 @@ def test_any_file_name(small, tmp_path, name, written):
     assert (tmp_path / written).is_file()
 
 
-@pytest.mark.parametrize("variant", ["external data", "unsorted", "unnamed", "duplicate names"])
+@pytest.mark.parametrize("variant", ["external data", "unsorted", "unnamed", "duplicate names", "no domain version"])
 def test_a_file_as_users_save_it_gives_the_same_result(tmp_path, variant):
     model = onnx.load(MODELS / "resnet_down.onnx")
     if variant == "unsorted":
         model.graph.node.reverse()
+    if variant == "no domain version":
+        next(opset for opset in model.opset_import if opset.domain).ClearField("version")
     for node in model.graph.node if "name" in variant else ():
         node.name = "" if variant == "unnamed" else "layer"
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=variant == "external data", size_threshold=0)

@@ -16,7 +16,7 @@ from qonnx.transformation.general import ConvertSubToAdd, GiveRandomTensorNames
 
 from benchmarks import faults, synth
 from qonnx_ext import ModelError, Streamline, VerificationError, Verified, cleanup_model, verify
-from qonnx_ext.verification.made_samples import SampleMaker
+from qonnx_ext.verification.made_samples import SampleMaker, _FloatMaker
 from qonnx_ext.verification.program import Program
 from qonnx_ext.verification.sites import find_sites
 from tests.builder import QONNX, Graph
@@ -240,3 +240,11 @@ def test_a_long_run_shows_progress_on_a_terminal_only(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     verify(two_layers(), two_layers(), samples=12)
     assert "sample 12 of 12" in capsys.readouterr().err
+
+
+def test_samples_for_an_input_with_more_positions_than_float32_counts(monkeypatch):
+    g = Graph()
+    program = Program(g.model(g.bipolar(g.input(1, 2**24 + 4))))
+    monkeypatch.setattr(_FloatMaker, "_spanning_size", lambda *_: 1.0)  # only to save time
+    at_steps = _FloatMaker(program, program.inputs[0], find_sites(program), np.random.default_rng(0))(1)
+    assert at_steps.shape == (1, 2**24 + 4)

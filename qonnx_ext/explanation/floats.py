@@ -12,7 +12,7 @@ from qonnx_ext.graph.labels import describe, origin_of
 from qonnx_ext.graph.values import datatype_of, inputs_of, is_constant, is_op
 from qonnx_ext.lowering.placement import downstream, upstream
 from qonnx_ext.ops.inference import infer
-from qonnx_ext.ops.layers import LAYERS
+from qonnx_ext.ops.layers import LAYERS_AND_GEMM
 from qonnx_ext.ops.movement import is_movement
 from qonnx_ext.ops.quantizers import is_qonnx_quantizer
 from qonnx_ext.ops.ranges import Range
@@ -24,7 +24,7 @@ BYSTANDERS = (_FOR_ANOTHER, _OF_FLOATS)  # how the reasons begin of nodes that a
 
 
 def is_layer(node: ir.Node) -> bool:
-    return is_op(node, *LAYERS, "Gemm", "XnorPopcountMatMul")
+    return is_op(node, *LAYERS_AND_GEMM, "XnorPopcountMatMul")
 
 
 def reads_floats(node: ir.Node) -> bool:

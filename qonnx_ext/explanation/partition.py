@@ -8,7 +8,8 @@ from qonnx_ext.explanation.findings import Finding, listed
 from qonnx_ext.explanation.floats import float_reasons, is_layer
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import origin_of
-from qonnx_ext.lowering.placement import between_hardware, is_finn_layer
+from qonnx_ext.graph.values import is_finn_layer
+from qonnx_ext.lowering.placement import between_hardware
 
 
 def describe_obstacles(model: ModelWrapper) -> tuple[bool, str]:

@@ -15,15 +15,13 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.graph.regions import cut_out, splice
-from qonnx_ext.graph.values import attribute, datatype_of, input_of, is_op, shape_of
+from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN, attribute, datatype_of, input_of, is_op, shape_of
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.lowering.images import NCHW, NHWC
 from qonnx_ext.lowering.layers import is_zero_insertion
 from qonnx_ext.lowering.placement import Place, is_lowered, place
 from qonnx_ext.lowering.streams import typed_like
 from qonnx_ext.ops.inference import infer
-
-HARDWARE_DOMAIN = "finn.custom_op.fpgadataflow"
 
 # In order: the operators that call for an inference, and its name. A FINN that lacks one skips it.
 # InferRequantLayer is left out, since it takes thresholds within 1% of uniform for uniform.
@@ -100,7 +98,7 @@ def _pixel_padding(editor: Editor, node: ir.Node) -> ir.Value:
     sizes = {"ImgDim": [height, width], "Stride": list(attribute(node, "strides")), "NumChannels": channels}
     shape = tuple(shape_of(node.outputs[0])[axis] for axis in NHWC)
     options: dict[str, Any] = {
-        "backend": "fpgadataflow",
+        "backend": HARDWARE_BACKEND,
         "SIMD": channels,
         "inputDataType": datatype_of(source),
         **sizes,

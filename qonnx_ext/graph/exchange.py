@@ -13,10 +13,15 @@ from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.serialization import all_values, read_proto, root_cause, write_proto
 from qonnx_ext.graph.structure import all_names
 from qonnx_ext.graph.validate import validate
-from qonnx_ext.graph.values import QONNX_DOMAIN, annotations_of, attribute
+from qonnx_ext.graph.values import (
+    FORMER_QONNX_DOMAINS,
+    HARDWARE_DOMAIN,
+    QONNX_DOMAIN,
+    QONNX_DOMAINS,
+    annotations_of,
+    is_finn_layer,
+)
 from qonnx_ext.graph.wrapper import LinearModelWrapper
-
-FORMER_QONNX_DOMAINS = ("finn", "finn.custom_op.general", "onnx.brevitas")
 
 
 def open_model(model: ModelWrapper) -> Editor:
@@ -39,7 +44,7 @@ def close_model(editor: Editor) -> LinearModelWrapper:
 
 def _inline_functions(model: ir.Model) -> None:
     """qonnx cannot execute local functions. Those that merely declare a QONNX operator must not hide it."""
-    for identifier in [key for key in model.functions if key[0] in (QONNX_DOMAIN, *FORMER_QONNX_DOMAINS)]:
+    for identifier in [key for key in model.functions if key[0] in QONNX_DOMAINS]:
         del model.functions[identifier]
     if model.functions:
         try:
@@ -49,7 +54,7 @@ def _inline_functions(model: ir.Model) -> None:
 
 
 def _normalize_spelling(graph: ir.Graph) -> None:
-    declared = dict(graph.opset_imports)
+    declared = {name: version for name, version in graph.opset_imports.items() if version > 0}
     opset = declared.get("", declared.get("ai.onnx", 0))
     if opset < limits.MIN_OPSET:
         found = f"opset {opset}" if opset else "no default opset"
@@ -62,8 +67,7 @@ def _normalize_spelling(graph: ir.Graph) -> None:
             raise ModelError(f"{describe(node)} has no output")
         version = declared.get(node.domain, 1)
         if node.domain in FORMER_QONNX_DOMAINS or node.op_type in ("Quant", "IntQuant", "BipolarQuant", "Trunc"):
-            is_hardware = attribute(node, "backend") == "fpgadataflow"
-            node.domain = "finn.custom_op.fpgadataflow" if is_hardware else QONNX_DOMAIN
+            node.domain = HARDWARE_DOMAIN if is_finn_layer(node) else QONNX_DOMAIN
         if node.op_type == "IntQuant":
             node.op_type = "Quant"
         if node.op_type == "Trunc":

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
 import onnx
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError, EncodeError
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import ModelError
+from qonnx_ext.graph import limits
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 
 PathLike = str | os.PathLike[str]
@@ -28,16 +31,12 @@ def load_model(source: ModelWrapper | PathLike) -> ModelWrapper:
         return source
     path = Path(source)
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto = _parse(_read(path), path)
     except OSError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error.strerror}") from error
-    except DecodeError as error:
-        raise ModelError(f"{str(path)!r} is {_what_file_is(path)}") from error
-    if not proto.HasField("graph"):
-        raise ModelError(f"{str(path)!r} is {_what_file_is(path)}")
     try:
         onnx.load_external_data_for_model(proto, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+    except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"cannot load the external data of {str(path)!r}: {error}") from error
     return LinearModelWrapper.around(proto)
 
@@ -47,8 +46,9 @@ def output_path(source: PathLike, target: PathLike | None, tag: str, suffix: str
     source = Path(source)
     stem = source.stem if source.suffix.lower() == ".onnx" else source.name
     target = source.parent / f"{stem}_{tag}{suffix}" if target is None else Path(target)
-    if target.exists() and source.exists() and target.samefile(source):
-        raise ModelError(f"the output {str(target)!r} is the input file; choose another name")
+    with contextlib.suppress(OSError):  # a file that is missing or out of reach is reported when it is opened
+        if target.samefile(source):
+            raise ModelError(f"the output {str(target)!r} is the input file; choose another name")
     return target
 
 
@@ -74,8 +74,24 @@ def write_atomically(path: PathLike, data: bytes) -> None:
         raise ModelError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
 
 
-def _what_file_is(path: Path) -> str:
+def _read(path: Path) -> bytes:
+    """A checkpoint may be larger than the memory, so it is told by its first bytes."""
     with path.open("rb") as file:
-        start = file.read(32)
-    known = [what for magic, what in _MISTAKEN_FOR_MODELS.items() if start.startswith(magic)]
-    return "empty" if not start else known[0] if known else "truncated, or not an ONNX model"
+        for magic, what in _MISTAKEN_FOR_MODELS.items():
+            if file.peek().startswith(magic):
+                raise ModelError(f"{str(path)!r} is {what}")
+        if os.fstat(file.fileno()).st_size > onnx.checker.MAXIMUM_PROTOBUF:
+            raise ModelError(f"{str(path)!r} is not an ONNX model, since it exceeds ONNX's 2 GB limit")
+        return file.read()
+
+
+def _parse(data: bytes, path: Path) -> onnx.ModelProto:
+    fault = "truncated, or not an ONNX model" if data else "empty"
+    with contextlib.suppress(DecodeError):
+        if (proto := onnx.ModelProto.FromString(data)).HasField("graph"):
+            return proto
+        raise ModelError(f"{str(path)!r} is {fault}")
+    with contextlib.suppress(DecodeError):
+        Empty.FromString(data)  # passes if the outermost message is whole; protobuf gives up on deep nesting
+        fault = f"damaged, or nests subgraphs more than {limits.MAX_SUBGRAPH_DEPTH} deep"
+    raise ModelError(f"{str(path)!r} is {fault}")

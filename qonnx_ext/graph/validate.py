@@ -5,19 +5,58 @@ from __future__ import annotations
 import math
 
 import onnx
+from google.protobuf.message import Message
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.structure import defined_names, live_nodes, reads, subgraphs, topological_order
+from qonnx_ext.graph.values import QONNX_DOMAINS
 
 
 def validate(model: onnx.ModelProto) -> list[int]:
     """Raise ModelError unless the live part of the graph is sound; return its node indices in execution order."""
     if not model.graph.output:
         raise ModelError("the model has no graph outputs")
+    _check_text(model)
     _check_definitions(model.graph, depth=0)
+    _check_inlined_size(model)
     return _check_connections(model.graph, outer=set())
+
+
+def _check_text(model: onnx.ModelProto) -> None:
+    """Where a name is not UTF-8, protobuf hands out bytes."""
+    pending: list[Message] = [model]
+    while pending:
+        for field, content in pending.pop().ListFields():
+            if field.type == field.TYPE_MESSAGE:
+                pending += [content] if isinstance(content, Message) else content
+            elif field.type == field.TYPE_STRING:
+                for text in [content] if isinstance(content, (str, bytes)) else content:
+                    if isinstance(text, bytes):
+                        raise ModelError(f"the model is damaged: the {field.name} {text[:60]!r} is not UTF-8 text")
+
+
+def _check_inlined_size(model: onnx.ModelProto) -> None:
+    """Local functions that call each other can stand for exponentially many nodes."""
+    if not model.functions:
+        return
+    bodies = {(function.domain, function.name, function.overload): function.node for function in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def size(node: onnx.NodeProto, depth: int) -> int:
+        callee = (node.domain, node.op_type, node.overload)
+        if depth > limits.MAX_CALL_DEPTH:
+            raise ModelError(f"{describe(node)} nests local functions more than {limits.MAX_CALL_DEPTH} deep")
+        if callee in bodies and callee not in sizes and node.domain not in QONNX_DOMAINS:
+            sizes[callee] = sum(size(inner, depth + 1) for inner in bodies[callee])
+        return 1 + sizes.get(callee, 0) + sum(size(inner, depth) for body in subgraphs(node) for inner in body.node)
+
+    added = 0
+    for node in model.graph.node:
+        added += size(node, 0) - 1
+        if added > limits.MAX_INLINED_NODES:
+            raise ModelError(f"{describe(node)} expands local functions past {limits.MAX_INLINED_NODES} nodes")
 
 
 def _check_definitions(graph: onnx.GraphProto, depth: int) -> None:
@@ -42,6 +81,9 @@ def _check_definitions(graph: onnx.GraphProto, depth: int) -> None:
     for node in graph.node:
         for name in filter(None, node.output):
             define(name, node)
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.UNDEFINED:
+                raise ModelError(f"attribute {attribute.name!r} of {describe(node)} has no type")
         for body in subgraphs(node):
             if depth == limits.MAX_SUBGRAPH_DEPTH:
                 raise ModelError(f"{describe(node)} nests subgraphs more than {limits.MAX_SUBGRAPH_DEPTH} deep")

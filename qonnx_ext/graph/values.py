@@ -12,6 +12,10 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 
 QONNX_DOMAIN = "qonnx.custom_op.general"
+FORMER_QONNX_DOMAINS = ("finn", "finn.custom_op.general", "onnx.brevitas")
+QONNX_DOMAINS = (QONNX_DOMAIN, *FORMER_QONNX_DOMAINS)
+HARDWARE_BACKEND = "fpgadataflow"
+HARDWARE_DOMAIN = f"finn.custom_op.{HARDWARE_BACKEND}"
 DATATYPE_KEY, LAYOUT_KEY, SPARSITY_KEY = "finn_datatype", "tensor_layout", "tensor_sparsity"
 
 Shape = tuple[int, ...]
@@ -86,6 +90,10 @@ def set_attributes(node: ir.Node, settings: Mapping[str, Any]) -> None:
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether this is one of the named standard or QONNX operators, and not a namesake from another domain."""
     return node is not None and node.op_type in op_types and node.domain in ("", QONNX_DOMAIN)
+
+
+def is_finn_layer(node: ir.Node) -> bool:
+    return attribute(node, "backend") == HARDWARE_BACKEND
 
 
 def produced_by(value: ir.Value, *op_types: str) -> ir.Node | None:

@@ -15,6 +15,7 @@ from qonnx_ext.graph.values import (
     input_of,
     inputs_of,
     is_constant,
+    is_finn_layer,
     is_op,
     static_shape,
     values_read,
@@ -48,10 +49,6 @@ def between_hardware(graph: ir.Graph, is_hardware: Callable[[ir.Node], bool]) ->
     hardware = list(filter(is_hardware, nodes))
     enclosed = downstream(nodes, hardware) & upstream(nodes, hardware)
     return [node for node in nodes if node in enclosed and not is_hardware(node)]
-
-
-def is_finn_layer(node: ir.Node) -> bool:
-    return attribute(node, "backend") == "fpgadataflow"
 
 
 def downstream(nodes: list[ir.Node], sources: Iterable[ir.Node]) -> set[ir.Node]:

@@ -9,6 +9,7 @@ from qonnx_ext.graph.values import attribute, input_of, shape_of
 from qonnx_ext.ops.arrays import along, shrink
 
 LAYERS = ("Conv", "ConvTranspose", "MatMul")
+LAYERS_AND_GEMM = (*LAYERS, "Gemm")  # in a model as exported; conversion turns Gemm into MatMul
 
 
 class Layer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from qonnx.core.modelwrapper import ModelWrapper
@@ -30,7 +31,7 @@ def verify(
     it, samples are made from `seed`: as many as `samples`, or a number that suits the size of the models.
     """
     reference = load_model(before)
-    if not isinstance(after, ModelWrapper) and Path(after).is_dir():
+    if not isinstance(after, ModelWrapper) and os.path.isdir(after):  # noqa: PTH112, Path.is_dir may raise
         return walk_build(Path(after), lambda model: compare(reference, model, inputs, seed, samples))
     return compare(reference, load_model(after), inputs, seed, samples)
 

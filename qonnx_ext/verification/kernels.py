@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from onnx import helper
 
 from qonnx_ext.errors import ModelError
+from qonnx_ext.graph import limits
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import (
     annotations_of,
@@ -125,10 +128,19 @@ def _with_bodies(node: ir.Node) -> NodeKernel:
     session = functools.cache(lambda: start_session(graph, {"": min(version_of(node), newest_runnable_opset())}))
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        feed = {value.name: np.asarray(x, order="C") for value, x in zip(values, operands)}
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4
+        watchdog = threading.Timer(limits.MAX_BODY_SECONDS, setattr, (options, "terminate", True))
+        watchdog.start()
         try:
-            return session().run(None, {value.name: np.asarray(x, order="C") for value, x in zip(values, operands)})
+            return session().run(None, feed, options)
         except Exception as error:  # onnxruntime's exceptions share no other base
+            if options.terminate:
+                raise ModelError(f"{describe(node)} does not end within {limits.MAX_BODY_SECONDS} s") from error
             raise ModelError(f"onnxruntime cannot run {describe(node)}: {error}") from error
+        finally:
+            watchdog.cancel()
 
     return run
 

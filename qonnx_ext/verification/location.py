@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.graph.values import is_op
+from qonnx_ext.ops.layers import LAYERS_AND_GEMM
 from qonnx_ext.verification.alignment import layouts, rearranged
 from qonnx_ext.verification.comparison import Comparison, Difference, Run
 from qonnx_ext.verification.program import Trace
 from qonnx_ext.verification.report import Divergence
 
-_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _NODES_EXAMINED = 64
 _EQUAL = 1e-5  # of a tensor's largest value; this only picks the culprit, once noise bounds have found a fault
 
@@ -47,7 +47,7 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
         found = None if output is first and first in failed.wrong_sites else closest[node]
         if found is None and is_op(node, "Mul", "Div") and len(runs) > 1:
             found = _closest(runs[:2], output, counterparts)
-        if is_op(node, *_LAYERS) or node.op_type.startswith(("MVAU", "VVAU")):
+        if is_op(node, *LAYERS_AND_GEMM) or node.op_type.startswith(("MVAU", "VVAU")):
             found = None if output in comparison.after_sites else _unexplained_by_scaling(runs, output, counterparts)
         if found is None and output in comparison.after_sites and output not in links:
             found = differences[first]

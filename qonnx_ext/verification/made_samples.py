@@ -12,7 +12,7 @@ from qonnx.core.datatype import DataType
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.values import attribute, datatype_of, input_of, is_op, shape_of, static_shape
 from qonnx_ext.ops.movement import is_movement
-from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, Range
 from qonnx_ext.verification.program import Program, Trace
 from qonnx_ext.verification.sites import Site
 
@@ -143,7 +143,8 @@ class _FloatMaker:
                 trace = Trace(self._program, ())
                 sources = self._program.call(node, [sources, *(trace[v] for v in self._program.reads[node][1:])])[0]
         start = self._levels(site, path, low)
-        for _ in range(32 if sources.size == start.size else 0):
+        is_traceable = sources.size == start.size and low.size <= EXACT_IN_FLOAT32  # positions travel as floats
+        for _ in range(32 if is_traceable else 0):
             middle = (low + high) / 2
             has_stepped = np.zeros(low.size, bool)
             has_stepped[sources.reshape(-1).astype(int)] = (self._levels(site, path, middle) != start).reshape(-1)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.values import attribute, datatype_of, is_constant, is_op
 from qonnx_ext.ops import elementwise
 from qonnx_ext.ops.arrays import is_whole
+from qonnx_ext.ops.layers import LAYERS_AND_GEMM
 from qonnx_ext.ops.movement import is_movement
 from qonnx_ext.ops.qdq import is_qdq
 from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, Range
@@ -27,7 +28,6 @@ _SELECTING = (
 )
 _RELATIVE = ("LeakyRelu", "PRelu", "Sqrt", "Exp", "Pow", "Reciprocal", "Sum")
 _SUMS = ("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum")
-_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _NONE = np.zeros((), np.float32)
 
 
@@ -89,7 +89,7 @@ class Noise:
             return self._spread(node, noise)
         if outputs[0].dtype.kind != "f":
             return self._shaken(node, noise)
-        if is_op(node, *_LAYERS):
+        if is_op(node, *LAYERS_AND_GEMM):
             return [self._of_layer(node, operands, noise)]
         result = np.abs(outputs[0])
         if is_op(node, *_ARITHMETIC):
@@ -187,7 +187,7 @@ class Noise:
 def _is_computed(constant: ir.Value) -> bool:
     """From quantized constants by arithmetic, which the other model may have done in another order."""
     node = constant.producer()
-    is_arithmetic = is_op(node, *_LAYERS, *_ARITHMETIC, *_SUMS, "BatchNormalization")
+    is_arithmetic = is_op(node, *LAYERS_AND_GEMM, *_ARITHMETIC, *_SUMS, "BatchNormalization")
     return is_arithmetic and not is_constant(constant) and constant.dtype == ir.DataType.FLOAT
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -41,13 +40,17 @@ def _load(path: PathLike) -> np.ndarray | dict[str, np.ndarray]:
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            return dict(loaded)
+            arrays = dict(loaded)
+        if not all(isinstance(data, np.ndarray) for data in arrays.values()):
+            raise ValueError("a zip archive of other files")
+        return arrays
     except OSError as error:
         raise ModelError(f"cannot read {os.fspath(path)!r}: {error.strerror}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ModelError(
-            f"{os.fspath(path)!r} is not a .npy or .npz file of numbers; pickles are never loaded"
-        ) from error
+    except MemoryError as error:
+        raise ModelError(f"the data in {os.fspath(path)!r} does not fit in memory") from error
+    except Exception as error:  # numpy passes on those of zipfile, zlib and tokenize
+        fault = "is damaged, or not a .npy or .npz file of numbers; pickles are never loaded"
+        raise ModelError(f"{os.fspath(path)!r} {fault}") from error
 
 
 def _split(data: np.ndarray, value: ir.Value) -> list[np.ndarray]:
@@ -60,6 +63,6 @@ def _split(data: np.ndarray, value: ir.Value) -> list[np.ndarray]:
     if data.dtype.kind not in "biuf" or not np.isfinite(data).all():
         raise ModelError(f"the data for input {value.name!r} is not all finite numbers")
     converted = data.astype(value.dtype.numpy())
-    if converted.dtype.kind != "f" and (converted != data).any():
+    if not (np.isfinite(converted) if converted.dtype.kind == "f" else converted == data).all():
         raise ModelError(f"the data for input {value.name!r} does not fit its type, {converted.dtype}")
     return [np.asarray(sample) for sample in converted.reshape(-1, *shape)]
