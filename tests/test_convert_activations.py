@@ -143,6 +143,13 @@ def test_an_unsaturated_trunc_of_unbounded_floats_stays():
         assert op_types(convert(model)) == ["Trunc"]
 
 
+def test_a_zero_point_that_float32_rounds_stays():
+    g = Graph()
+    model = g.model(g.quant(g.input(1, 4), zero_point=np.int64(2**24 + 1)))
+    with pytest.warns(ModelWarning, match="zero point is too large"):
+        assert op_types(convert(model)) == ["Quant"]
+
+
 def test_wide_quantizers_stay_by_default():
     g = Graph()
     with pytest.warns(ModelWarning, match="9 bits exceed the limit of 8"):

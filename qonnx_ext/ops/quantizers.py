@@ -22,7 +22,7 @@ from qonnx_ext.graph.values import (
 )
 from qonnx_ext.ops.arrays import along, is_whole, shrink
 from qonnx_ext.ops.qdq import integer_type_range, is_qdq, qdq_parameters, trace_levels
-from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, Range
 from qonnx_ext.ops.refusal import Refusal
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -87,6 +87,8 @@ def read_quantizer(node: ir.Node) -> Quantizer:
         raise Refusal("its parameters have more axes or elements than its input")
     if node.op_type == "BipolarQuant":
         return Quantizer(source, _sign, Range.between(-1, 1, bipolar=True), _ONE, parameters[0], _ZERO, _ZERO)
+    if np.abs(parameters[1].astype(np.float64)).max() > EXACT_IN_FLOAT32 / 2:
+        raise Refusal("its zero point is too large for float32 to count levels from")
     return _read_quant(node, *parameters) if node.op_type == "Quant" else _read_trunc(node, *parameters)
 
 
