@@ -62,6 +62,19 @@ def test_a_planted_fault_is_found_and_located_after_renaming(fault, streamlined,
     assert verify(original, converted, tmp_path / "failing")
 
 
+def test_a_part_of_a_split_layer_is_not_blamed_for_a_later_fault():
+    g = Graph()
+    branches = [g.quant(g.input(1, 6), scale) for scale in (0.3137, 0.2411)]
+    model = g.model(g.quant(g.dense(g.op("Concat", *branches, axis=1), 4), 0.31))
+    faulty = streamline(model)
+    assert len(faulty.get_nodes_by_op_type("MatMul")) == 2
+    last = faulty.get_nodes_by_op_type("MultiThreshold")[-1]
+    thresholds = faulty.get_initializer(last.input[1]).copy()
+    thresholds[0, 7] = thresholds[0, 8]
+    faulty.set_initializer(last.input[1], thresholds)
+    assert verify(model, faulty).divergence.node == last.name
+
+
 def test_every_output_counts():
     model = two_layers()
     changed = copy.deepcopy(model)

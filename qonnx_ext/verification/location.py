@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -49,6 +49,8 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
             found = _closest(runs[:2], output, counterparts)
         if is_op(node, *LAYERS_AND_GEMM) or node.op_type.startswith(("MVAU", "VVAU")):
             found = None if output in comparison.after_sites else _unexplained_by_scaling(runs, output, counterparts)
+            if found is not None and found.share > 0.9 and _is_summand(output, after.varying):
+                found = None  # a part of a layer that was split by branch resembles nothing in the reference
         if found is None and output in comparison.after_sites and output not in links:
             found = differences[first]
         if found is not None and found.share:
@@ -64,6 +66,13 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
         largest_error=difference.largest,
         suspects=tuple(node.name or origin_of(node) for node in suspects),
     )
+
+
+def _is_summand(value: ir.Value, varying: Container[ir.Value]) -> bool:
+    """Whether it is added to another branch, as it is or scaled."""
+    scaled = [reader.outputs[0] for reader in value.consumers() if is_op(reader, "Mul")]
+    readers = [reader for term in (value, *scaled) for reader in term.consumers()]
+    return any(is_op(reader, "Add") and all(term in varying for term in reader.inputs) for reader in readers)
 
 
 def _closest(runs: Sequence[Run], value: ir.Value, counterparts: Sequence[ir.Value]) -> Difference | None:
