@@ -75,6 +75,17 @@ def test_a_part_of_a_split_layer_is_not_blamed_for_a_later_fault():
     assert verify(model, faulty).divergence.node == last.name
 
 
+def test_a_layer_is_not_blamed_for_an_earlier_fault_that_other_samples_reach():
+    def rounding(mode):
+        g = Graph()
+        x = g.quant(g.input(1, 8), 0.25, mode=mode)
+        return g.model(g.quant(g.op("MatMul", x, g.weights(8, 16, scale=0.25)), 0.125, bits=8, mode=mode))
+
+    faulty, on_levels = streamline(rounding("HALF_UP")), np.arange(-4, 4)[None] / 4
+    blamed = verify(rounding("ROUND"), faulty, on_levels).divergence.node
+    assert blamed == faulty.get_nodes_by_op_type("MultiThreshold")[1].name
+
+
 def test_every_output_counts():
     model = two_layers()
     changed = copy.deepcopy(model)

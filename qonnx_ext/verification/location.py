@@ -40,7 +40,9 @@ def locate(comparison: Comparison, failed: Run, others: Sequence[Run]) -> Diverg
     ]
     cleared = set(after.upstream(equal, stop=right))
     suspects = [node for node in suspects if node not in cleared]
-    runs = list(dict.fromkeys([failed, *others]))
+    # On another sample an earlier site may be wrong, and the suspects would inherit that.
+    feeding = {value for node in after.upstream([first], stop=right) for value in after.reads[node]}
+    runs = list(dict.fromkeys([failed, *(run for run in others if feeding.isdisjoint(run.wrong_sites))]))
     culprit, difference = first.producer(), differences[first]
     for node in suspects:
         output = node.outputs[0]
