@@ -114,12 +114,18 @@ def label_of_an_integer_image(g):
     return g.model(g.op("TopK", g.dense(g.op("Flatten", g.act(g.conv(x, 3), 0.11)), 4), ints(1), outputs=2)[1])
 
 
+def separate_towers(g):
+    deep = g.dense(g.act(g.dense(g.quant(g.input(1, 4)), 4), 0.31), 2)
+    return g.model(deep, g.dense(g.quant(g.input(1, 4)), 2))
+
+
 # Each with a hardware layer that it must end up with.
 NETWORKS = {
     residual_on_an_accumulator: "ElementwiseAdd",
     forked_accumulator: "DuplicateStreams",
     fork_into_an_output: "DuplicateStreams",
     two_inputs_each_forked: "DuplicateStreams",
+    separate_towers: "MVAU",
     split_and_concat: "StreamingSplit",
     chunks_as_slices: "StreamingSplit",
     channel_shuffle: "MVAU",

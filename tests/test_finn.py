@@ -12,7 +12,7 @@ from qonnx.util.cleanup import cleanup_model
 
 import qonnx_ext
 from qonnx_ext.cli import main
-from qonnx_ext.finn import replace_steps, steps, upstream
+from qonnx_ext.finn import hardware, replace_steps, steps, upstream
 from tests import networks
 from tests.builder import Graph
 from tests.checks import (
@@ -21,6 +21,7 @@ from tests.checks import (
     assert_outputs,
     assert_same_function,
     is_integer,
+    lower,
     op_types,
     run,
     samples,
@@ -65,8 +66,8 @@ def test_a_network_reaches_the_estimates_with_right_numbers(make, build, tmp_pat
     saved = build(model)
     assert (tmp_path / "report" / "estimate_network_performance.json").exists()
     assert not {"MatMul", "Conv"} & set(op_types(saved("dataflow_parent")))
-    hardware = op_types(saved("step_create_dataflow_partition"))
-    assert networks.NETWORKS[make] in hardware and "Shuffle" not in hardware
+    layers = op_types(saved("step_create_dataflow_partition"))
+    assert networks.NETWORKS[make] in layers and "Shuffle" not in layers
     for sample in samples(model, 2):  # FINN gives labels as floats
         assert_outputs(run(saved("dataflow_parent"), sample), [np.float32(output) for output in run(model, sample)])
 
@@ -97,6 +98,34 @@ def test_old_opsets(opset, build):
     assert_same_function(model, build(model)("dataflow_parent"), samples(model, 1))
 
 
+def test_inputs_keep_their_order_where_qonnx_moves_them(monkeypatch):
+    infer_layers = hardware._infer_layers
+
+    def reversing(*arguments):
+        result = infer_layers(*arguments)
+        result.graph.input.reverse()
+        result.graph.output.reverse()
+        return result
+
+    monkeypatch.setattr(hardware, "_infer_layers", reversing)
+    model = networks.network(networks.separate_towers)
+    assert_same_function(model, hardware.convert_to_hardware(lower(model), standalone_thresholds=False))
+
+
+def test_a_layer_that_qonnx_would_drop_stops_the_build(monkeypatch):
+    def sort_as_on_finn_main(_, model):
+        for node in list(model.graph.node):
+            if not model.find_direct_predecessors(node) and not model.find_direct_successors(node):
+                model.graph.node.remove(node)
+        return model, False
+
+    monkeypatch.setattr(steps.SortGraph, "apply", sort_as_on_finn_main)
+    g = Graph()
+    towers = g.model(g.op("Neg", g.op("Abs", g.input(1, 4))), g.op("Relu", g.input(1, 4)))
+    with pytest.raises(Exception, match="'relu2' is joined to no other layer"):
+        steps._require_sorting_to_keep_layers(towers)
+
+
 def test_nearly_uniform_thresholds_stay_thresholds(build):
     g = Graph()
     model = g.model(
@@ -105,8 +134,8 @@ def test_nearly_uniform_thresholds_stay_thresholds(build):
             2,
         )
     )
-    hardware = op_types(build(model, max_multithreshold_bit_width=9, standalone_thresholds=True)("step_convert_to_hw"))
-    assert "Thresholding" in hardware and "Requant" not in hardware
+    layers = op_types(build(model, max_multithreshold_bit_width=9, standalone_thresholds=True)("step_convert_to_hw"))
+    assert "Thresholding" in layers and "Requant" not in layers
 
 
 def test_standalone_thresholds(build):

@@ -58,7 +58,11 @@ def convert_to_hardware(model: ModelWrapper, standalone_thresholds: bool) -> Mod
         return whole
     region = helper.make_model(cut_out(whole.graph, indices), opset_imports=whole.model.opset_import)
     region.ir_version = whole.model.ir_version
-    converted = _infer_layers(_prepared(LinearModelWrapper.around(region)), standalone_thresholds)
+    prepared = _prepared(LinearModelWrapper.around(region))
+    positions = {value.name: index for index, value in enumerate((*prepared.graph.input, *prepared.graph.output))}
+    converted = _infer_layers(prepared, standalone_thresholds)
+    for values in (converted.graph.input, converted.graph.output):  # qonnx moves one to the end as it sets its shape
+        values.sort(key=lambda value: positions[value.name])
     splice(whole.graph, len(whole.graph.node) - 1, converted.graph)
     if all(opset.domain != HARDWARE_DOMAIN for opset in whole.model.opset_import):
         whole.model.opset_import.add(domain=HARDWARE_DOMAIN, version=1)
@@ -112,7 +116,9 @@ def _infer_layers(model: ModelWrapper, standalone_thresholds: bool) -> ModelWrap
     model = _apply(model, ("Split",), "InferSplitLayer")
     model = _apply(model, ("Concat",), "InferConcatLayer")
     # Duplicating before any fusion keeps a forked MatMul's result from being fused away under its other reader.
-    model = _without_identities(model.transform(upstream.inferences()["InferDuplicateStreamsLayer"]()))
+    model = model.transform(upstream.inferences()["InferDuplicateStreamsLayer"]())
+    # Those at the outputs stay for now, since qonnx's sorting drops a node that is joined to no other.
+    model = _without_identities(model, keep_outputs=True)
     for name in model.get_all_tensor_names():
         if len(shape := model.get_tensor_shape(name)) in (2, 4):
             model.set_tensor_layout(name, list("NHWC" if len(shape) == 4 else "NC"))
@@ -128,7 +134,7 @@ def _infer_layers(model: ModelWrapper, standalone_thresholds: bool) -> ModelWrap
             next(found for found in node.attribute if found.name == "ActVal").i = int(lowest_levels[node.output[0]])
     model = _without_layout_changes(model)
     model = _apply(model, ("Transpose",), "InferShuffle", _filter=lambda *_: True)
-    return _apply(model, ("Reshape",), "InferReshape")
+    return _without_identities(_apply(model, ("Reshape",), "InferReshape"))
 
 
 def _apply(model: ModelWrapper, op_types: tuple[str, ...], name: str, **options: Any) -> ModelWrapper:
@@ -142,10 +148,11 @@ def _float(node: onnx.NodeProto, name: str) -> float:
     return next((found.f for found in node.attribute if found.name == name), 0.0)
 
 
-def _without_identities(model: ModelWrapper) -> ModelWrapper:
+def _without_identities(model: ModelWrapper, keep_outputs: bool = False) -> ModelWrapper:
     editor = open_model(model)
     for node in editor.nodes("Identity"):
-        editor.replace(node.outputs[0], input_of(node))
+        if not (keep_outputs and node.outputs[0].is_graph_output()):
+            editor.replace(node.outputs[0], input_of(node))
     editor.sweep()
     return close_model(editor)
 

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.transformation.general import SortGraph
 
 from qonnx_ext import pipelines
 from qonnx_ext.errors import ModelError, ModelWarning
 from qonnx_ext.explanation.partition import describe_obstacles
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.hardware import convert_to_hardware
+from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.passes.outputs import remove_constant_outputs
 from qonnx_ext.transformations import cleanup_model
@@ -99,7 +101,17 @@ def step_create_dataflow_partition(model: ModelWrapper, cfg: Any) -> ModelWrappe
         print(f"qonnx_ext: {findings}")
     if any(node.op_type in ("StreamingConcat", "StreamingSplit") for node in model.graph.node):
         upstream.mend_folding_of_concat()
-    return upstream.stock_step("step_create_dataflow_partition")(model, cfg)
+    partition = upstream.stock_step("step_create_dataflow_partition")(model, cfg)
+    _require_sorting_to_keep_layers(partition)
+    return partition
+
+
+def _require_sorting_to_keep_layers(partition: ModelWrapper) -> None:
+    """Every later step sorts the graph, and FINN main's qonnx then drops a node that is joined to no other."""
+    kept = {node.output[0] for node in partition.transform(SortGraph()).graph.node}
+    if lost := [describe(node) for node in partition.graph.node if node.output[0] not in kept]:
+        cause = "is joined to no other layer, so this FINN would leave it out of the build"
+        raise upstream.user_error(f"{lost[0]} {cause}; build it as a model of its own")
 
 
 STEPS: dict[str, Step] = {
