@@ -19,7 +19,7 @@ from qonnx_ext import ModelError, Streamline, VerificationError, Verified, clean
 from qonnx_ext.verification.made_samples import SampleMaker, _FloatMaker
 from qonnx_ext.verification.program import Program
 from qonnx_ext.verification.sites import find_sites
-from tests.builder import QONNX, Graph
+from tests.builder import QONNX, Graph, ints
 from tests.checks import assert_outputs, convert, lower, run, samples, streamline
 from tests.random_graphs import graphs
 
@@ -84,6 +84,14 @@ def test_a_layer_is_not_blamed_for_an_earlier_fault_that_other_samples_reach():
     faulty, on_levels = streamline(rounding("HALF_UP")), np.arange(-4, 4)[None] / 4
     blamed = verify(rounding("ROUND"), faulty, on_levels).divergence.node
     assert blamed == faulty.get_nodes_by_op_type("MultiThreshold")[1].name
+
+
+@pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
+def test_a_quantizer_of_an_empty_tensor():
+    g = Graph()
+    x = g.input(1, 4)
+    model = g.model(g.op("Concat", g.quant(x), g.quant(g.op("Slice", x, ints(2), ints(2), ints(1))), axis=1))
+    assert verify(model, streamline(model), samples=8)
 
 
 def test_every_output_counts():

@@ -38,7 +38,8 @@ def find_sites(program: Program) -> dict[ir.Value, Site]:
     sites = {}
     for node in program.nodes:
         output = node.outputs[0]
-        if static_shape(output) is None or output.dtype != ir.DataType.FLOAT:
+        shape = static_shape(output)
+        if shape is None or 0 in shape or output.dtype != ir.DataType.FLOAT:
             continue
         if is_integer_quantizer(node):
             with contextlib.suppress(Refusal):
