@@ -12,12 +12,11 @@ demo: .venv/ready
 
 test: .venv/ready .venv-finn/ready
 	.venv/bin/python $(PYTEST) -m "not finn"
-	.venv-finn/bin/python $(PYTEST) tests/test_finn*.py tests/test_hooks.py tests/test_docs.py tests/test_manual.py \
-		tests/test_verify_hardware.py
+	.venv-finn/bin/python $(PYTEST) -m "(finn or also_with_finn) and not hardware"
 
 test-hardware: .venv-finn/ready build/verilator/ready-$(VERILATOR_VERSION) build/hls4ml/ready-$(HLS4ML_VERSION)
 	@command -v g++ >/dev/null || { echo "test-hardware needs g++, such as Debian's package of that name" >&2; exit 1; }
-	.venv-finn/bin/python $(PYTEST) -m hardware tests/hardware
+	.venv-finn/bin/python $(PYTEST) -m hardware
 
 lint: .venv/ready
 	$(UV) --python .venv --requirement requirements/lint.txt

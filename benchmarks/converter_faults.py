@@ -10,9 +10,9 @@ from unittest import mock
 
 import numpy as np
 
-from qonnx_ext.affine import search
 from qonnx_ext.ops import quantizers
 from qonnx_ext.ops.windows import Window
+from qonnx_ext.scales import search
 
 
 def rounding_down() -> AbstractContextManager[Any]:

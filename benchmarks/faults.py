@@ -19,8 +19,8 @@ from qonnx.core.modelwrapper import ModelWrapper
 import qonnx_ext
 from benchmarks.converter_faults import CONVERTER_FAULTS
 from qonnx_ext.verification.program import Program
-from tests.builder import Graph
-from tests.deep_networks import DEEP_NETWORKS
+from tests.helpers.builder import Graph
+from tests.helpers.deep_networks import DEEP_NETWORKS
 
 NETWORKS = Path(__file__).parents[1] / "tests" / "models"
 JUDGING_SAMPLES = 100

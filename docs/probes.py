@@ -5,9 +5,9 @@ from collections import Counter
 
 import numpy as np
 
-from qonnx_ext.explanation.forecast import forecast
+from qonnx_ext.report.forecast import forecast
 from qonnx_ext.targets import Options
-from tests.builder import QONNX, Graph, along, ints
+from tests.helpers.builder import QONNX, Graph, along, ints
 
 
 def try_out(make, target):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -10,44 +11,50 @@ import onnx
 import onnx_ir as ir
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.affine.analysis import Analysis
-from qonnx_ext.affine.form import FloatInput, NoRule
-from qonnx_ext.affine.rules.quantizers import reachable_levels
-from qonnx_ext.affine.sweep import analyse_activations, analyse_weights, annotate, commit
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.refusal import Cause, Refusal
+from qonnx_ext.graph.runner import Pass as Pass
+from qonnx_ext.graph.runner import rewrite as rewrite
+from qonnx_ext.graph.runner import run, trace
 from qonnx_ext.graph.values import attribute, input_of, inputs_of, is_constant, is_op, produced_by, set_attributes
+from qonnx_ext.hardware.cost import Cost, cost_of_graph
+from qonnx_ext.hardware.requantization import replace_even_tables
+from qonnx_ext.hardware.selection.planning import Plan, carry_out, has_weights, plan
+from qonnx_ext.lowering import lower_to_streams
+from qonnx_ext.lowering.bipolar import annotate_doubled_counts, encode_bipolar_streams
+from qonnx_ext.lowering.decomposition import decompose_convolutions
+from qonnx_ext.lowering.stuck_channels import fold_stuck_channels
 from qonnx_ext.ops.inference import compute_constants, infer, require_known_operators
 from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.quantizers import read_quantizer
 from qonnx_ext.ops.ranges import Range
-from qonnx_ext.ops.refusal import Cause, Refusal
-from qonnx_ext.passes.activations import convert_activations
-from qonnx_ext.passes.annotations import annotate_inputs
-from qonnx_ext.passes.channels_last import import_channels_last
-from qonnx_ext.passes.constant_quantizers import compute_constant_quantizers, fold_into_constant_quantizers
-from qonnx_ext.passes.constants import fold_constants, require_few_copies
-from qonnx_ext.passes.identities import remove_identities
-from qonnx_ext.passes.input_shapes import InputSize, fix_input_shapes
-from qonnx_ext.passes.interpolation import import_interpolation, is_interpolation
-from qonnx_ext.passes.layers import extract_conv_biases, simplify_layers
-from qonnx_ext.passes.qdq import convert_qdq_to_quant, pair_up_qdq
-from qonnx_ext.passes.qoperators import import_qoperators
-from qonnx_ext.passes.quant_parameters import broadcast_quantizer_inputs, normalize_quant_parameters
-from qonnx_ext.passes.repeats import import_repeated_pixels
-from qonnx_ext.passes.running import Pass as Pass
-from qonnx_ext.passes.running import rewrite as rewrite
-from qonnx_ext.passes.running import run as run
-from qonnx_ext.passes.running import trace
-from qonnx_ext.passes.signs import fold_signs_backward, fold_signs_forward
-from qonnx_ext.passes.spelled_quantizers import import_spelled_quantizers
-from qonnx_ext.passes.threshold_tables import fold_offsets_into_thresholds, merge_tables
-from qonnx_ext.passes.truncating_pools import convert_truncating_pools
-from qonnx_ext.passes.weight_grids import import_weight_grids
-from qonnx_ext.passes.windows import respell_windows
-from qonnx_ext.targets import DEFAULT_MAX_BITS
+from qonnx_ext.passes.cleanup.constant_quantizers import compute_constant_quantizers, fold_into_constant_quantizers
+from qonnx_ext.passes.cleanup.constants import fold_constants, require_few_copies
+from qonnx_ext.passes.cleanup.identities import remove_identities
+from qonnx_ext.passes.cleanup.input_shapes import InputSize, fix_input_shapes
+from qonnx_ext.passes.cleanup.quant_parameters import broadcast_quantizer_inputs, normalize_quant_parameters
+from qonnx_ext.passes.cleanup.windows import respell_windows
+from qonnx_ext.passes.convert.activations import convert_activations
+from qonnx_ext.passes.convert.annotations import annotate_inputs
+from qonnx_ext.passes.convert.plain_layers import extract_conv_biases, simplify_layers
+from qonnx_ext.passes.convert.truncating_pools import convert_truncating_pools
+from qonnx_ext.passes.formats.channels_last import import_channels_last
+from qonnx_ext.passes.formats.interpolation import import_interpolation, is_interpolation
+from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant, pair_up_qdq
+from qonnx_ext.passes.formats.qoperators import import_qoperators
+from qonnx_ext.passes.formats.repeats import import_repeated_pixels
+from qonnx_ext.passes.formats.spelled_quantizers import import_spelled_quantizers
+from qonnx_ext.passes.formats.weight_grids import import_weight_grids
+from qonnx_ext.passes.streamline.signs import fold_signs_backward, fold_signs_forward
+from qonnx_ext.passes.streamline.threshold_tables import fold_offsets_into_thresholds, merge_tables
+from qonnx_ext.scales.analysis import Analysis
+from qonnx_ext.scales.form import FloatInput, NoRule
+from qonnx_ext.scales.rules.quantizers import reachable_levels
+from qonnx_ext.scales.sweep import analyse_activations, analyse_corrections, analyse_weights, annotate, commit
+from qonnx_ext.targets import DEFAULT_MAX_BITS, Options
 
 QuantFilter = Callable[[ModelWrapper, onnx.NodeProto], bool]
 
@@ -146,6 +153,56 @@ def propagate_scales(editor: Editor) -> None:
     make_static(editor)
     prepare_sweep(editor)
     _sweep(editor)
+
+
+def lower(editor: Editor, options: Options) -> dict[ir.Node, Refusal]:
+    """For a streamlined graph, or one that is lowered already. Returns why nodes keep their form."""
+    refusals: dict[ir.Node, Refusal] = {}
+
+    def lower_streams(editor: Editor) -> None:
+        refusals.update(
+            lower_to_streams(editor, takes_float_inputs=options.quantizes_input or not has_weights(editor.graph))
+        )
+
+    def encode_bipolar(editor: Editor) -> None:
+        if encode_bipolar_streams(editor, fuses_thresholds=not options.standalone_thresholds):
+            analysis = analyse_corrections(editor)
+            commit(analysis)
+            annotate(analysis)
+            annotate_doubled_counts(editor)
+
+    if not options.keeps_stock_layers:
+        run(editor, fold_stuck_channels, functools.partial(decompose_convolutions, target=options.target))
+    run(editor, lower_streams, encode_bipolar)
+    return refusals
+
+
+def plan_for(editor: Editor, options: Options) -> Plan:
+    """It lowers first, since the graph may come from anyone's streamlining."""
+    unlowered = lower(editor, options)
+    found = plan(editor, options)
+    return dataclasses.replace(found, refusals={node: unlowered.get(node, why) for node, why in found.refusals.items()})
+
+
+def make_layers(editor: Editor, chosen: Plan) -> None:
+    """Put the planned layers in place of their nodes, with their datatypes."""
+    run(
+        editor,
+        functools.partial(carry_out, chosen=chosen),
+        functools.partial(replace_even_tables, options=chosen.options),
+    )
+
+
+def withheld_saving(editor: Editor, options: Options) -> Cost | None:
+    """What the hardware for a streamlined graph costs more, because it keeps the layers that stock FINN would make."""
+
+    def price(variant: Options) -> Cost:
+        copy = open_model(close_model(editor))
+        make_layers(copy, plan_for(copy, variant))
+        return cost_of_graph(copy.graph)
+
+    saving = price(options) - price(dataclasses.replace(options, keeps_stock_layers=False, requant_from_bits=None))
+    return saving if saving.memory > 0 or saving.work > 0 else None
 
 
 def _sweep(editor: Editor) -> Analysis:

@@ -9,14 +9,14 @@ import onnx_ir as ir
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines
-from qonnx_ext.affine.analysis import Analysis
-from qonnx_ext.affine.sweep import analyse_activations
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.serialization import all_values
 from qonnx_ext.graph.values import is_constant
 from qonnx_ext.ops.ranges import Range
-from qonnx_ext.ops.refusal import Refusal
+from qonnx_ext.scales.analysis import Analysis
+from qonnx_ext.scales.sweep import analyse_activations
 
 
 @dataclass(frozen=True, eq=False)

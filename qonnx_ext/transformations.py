@@ -14,13 +14,13 @@ from qonnx_ext import pipelines
 from qonnx_ext.graph.files import PathLike, load_model, output_path, require_no_weights_file, save_model
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.ops.inference import infer
-from qonnx_ext.passes.constant_quantizers import fold_into_constant_quantizers
-from qonnx_ext.passes.identities import remove_identities
-from qonnx_ext.passes.input_quantizers import InputGrid, quantize_input
-from qonnx_ext.passes.input_shapes import InputSize
-from qonnx_ext.passes.outputs import keep_outputs, remove_constant_outputs
-from qonnx_ext.passes.quant_parameters import normalize_quant_parameters
-from qonnx_ext.passes.redundant_quantizers import remove_redundant_quantizers
+from qonnx_ext.passes.cleanup.constant_quantizers import fold_into_constant_quantizers
+from qonnx_ext.passes.cleanup.identities import remove_identities
+from qonnx_ext.passes.cleanup.input_quantizers import InputGrid, quantize_input
+from qonnx_ext.passes.cleanup.input_shapes import InputSize
+from qonnx_ext.passes.cleanup.outputs import keep_outputs, remove_constant_outputs
+from qonnx_ext.passes.cleanup.quant_parameters import normalize_quant_parameters
+from qonnx_ext.passes.cleanup.redundant_quantizers import remove_redundant_quantizers
 
 
 class _Passes(Transformation):

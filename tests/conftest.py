@@ -4,7 +4,7 @@ import os
 import onnxruntime
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.builds"]
+pytest_plugins = ["tests.helpers.builds"]
 
 # Long runs: QONNX_EXT_EXAMPLES=20000 pytest tests/test_properties.py --hypothesis-seed=1
 _EXAMPLES = os.environ.get("QONNX_EXT_EXAMPLES")

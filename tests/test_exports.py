@@ -1,16 +1,15 @@
 """Real exports, against the outputs of the PyTorch modules and of onnxruntime."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op import general
 
 import qonnx_ext
-from tests.checks import LAYERS, assert_integer_only, is_integer, run, streamline
+from tests.helpers.checks import LAYERS, assert_integer_only, is_integer, run, streamline
+from tests.helpers.paths import MODELS
 
-EXPORTS = sorted((Path(__file__).parent / "models").glob("*.onnx"))
+EXPORTS = sorted((MODELS).glob("*.onnx"))
 
 
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)

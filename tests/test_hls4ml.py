@@ -6,8 +6,8 @@ from qonnx.transformation.channels_last import ConvertToChannelsLastAndClean
 from qonnx.transformation.gemm_to_matmul import GemmToMatMul
 
 import qonnx_ext
-from tests.builder import Graph
-from tests.checks import assert_outputs, run, samples
+from tests.helpers.builder import Graph
+from tests.helpers.checks import assert_outputs, run, samples
 
 hls4ml = pytest.importorskip("hls4ml")
 

@@ -1,13 +1,16 @@
 import subprocess
 import sys
 
+import pytest
 import qonnx.util.cleanup
 from qonnx.util.cleanup import cleanup_model
 
 import qonnx_ext
 from qonnx_ext import finn
-from tests.builder import Graph
-from tests.checks import assert_same_function
+from tests.helpers.builder import Graph
+from tests.helpers.checks import assert_same_function
+
+pytestmark = pytest.mark.also_with_finn
 
 
 def test_install_reaches_names_imported_before_it_and_can_be_undone():

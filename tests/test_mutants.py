@@ -12,11 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 import qonnx_ext
 from qonnx_ext import ModelError
-from qonnx_ext.explanation.forecast import forecast
 from qonnx_ext.graph.wrapper import LinearModelWrapper
-from tests.builder import QONNX, ints
-from tests.checks import streamline
-from tests.random_graphs import graphs
+from qonnx_ext.report.forecast import forecast
+from tests.helpers.builder import QONNX, ints
+from tests.helpers.checks import streamline
+from tests.helpers.random_graphs import graphs
 
 OPERATORS = [
     "Add",

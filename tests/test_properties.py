@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qonnx_ext
-from tests.checks import assert_outputs, lower, lower_streamlined, op_types, run, samples
-from tests.random_graphs import graphs
+from tests.helpers.checks import assert_outputs, lower, lower_streamlined, op_types, run, samples
+from tests.helpers.random_graphs import graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
 

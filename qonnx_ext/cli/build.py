@@ -17,7 +17,6 @@ from qonnx_ext.cli.defaults import DEFAULT_BOARD, DEFAULT_CLOCK_NS, DEFAULT_FPS
 from qonnx_ext.cli.output_folder import claim_folder
 from qonnx_ext.cli.preparation import prepare_for_build
 from qonnx_ext.errors import InternalError, ModelError
-from qonnx_ext.explanation.forecast import forecast
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.boards import fpga_of_board, fpga_of_part
 from qonnx_ext.finn.checking import Wishes
@@ -25,9 +24,10 @@ from qonnx_ext.finn.directory import MODEL_FILE, build_directory, build_quietly,
 from qonnx_ext.finn.journal import Topic, keep_journal
 from qonnx_ext.finn.placeholders import put_placeholders
 from qonnx_ext.graph.files import load_model, output_path, save_model, write_atomically
+from qonnx_ext.host.recipes import CONSTANTS_FILE
+from qonnx_ext.report.forecast import forecast
 from qonnx_ext.report.outcome import CONSOLE_LOG, PAGE_FILE, Goal, Outcome, read_hardware
 from qonnx_ext.report.page import render_page
-from qonnx_ext.report.recipes import CONSTANTS_FILE
 from qonnx_ext.report.summary import summarize_build
 from qonnx_ext.targets import DEFAULT_MAX_BITS, Options
 from qonnx_ext.verification import verify_step

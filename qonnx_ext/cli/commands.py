@@ -15,14 +15,14 @@ from qonnx_ext import pipelines, verification
 from qonnx_ext.cli.build import build as build
 from qonnx_ext.cli.preparation import with_batch_of_one, with_input_quantizers, without_constant_outputs
 from qonnx_ext.errors import ModelError, ModelWarning
-from qonnx_ext.explanation.drawing import draw
-from qonnx_ext.explanation.forecast import forecast
-from qonnx_ext.explanation.summary import summarize
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.placeholders import put_placeholders
 from qonnx_ext.graph.files import load_model, output_path, save_model, write_atomically
 from qonnx_ext.graph.names import give_readable_names
-from qonnx_ext.passes.outputs import keep_outputs
+from qonnx_ext.passes.cleanup.outputs import keep_outputs
+from qonnx_ext.report.conversion_summary import summarize
+from qonnx_ext.report.drawing import draw
+from qonnx_ext.report.forecast import forecast
 from qonnx_ext.report.outcome import Outcome
 from qonnx_ext.report.page import render_page
 from qonnx_ext.targets import FINN_PLUS, TARGETS, Options

@@ -12,8 +12,8 @@ from pathlib import Path
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn.directory import CONFIGURATION_FILE, MODEL_FILE
 from qonnx_ext.graph.files import require_no_weights_file, write_atomically
+from qonnx_ext.host.recipes import CONSTANTS_FILE
 from qonnx_ext.report.outcome import CONSOLE_LOG, PAGE_FILE
-from qonnx_ext.report.recipes import CONSTANTS_FILE
 
 LEDGER_FILE = ".qonnx_ext_files.json"  # the digests of the files that the last build wrote
 # All that a build writes with any of the three FINNs, by subfolder. A test holds this against the installed one.

@@ -14,9 +14,9 @@ from qonnx_ext.finn.journal import Message
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.graph.values import shape_of
-from qonnx_ext.passes.batch import set_batch_to_one
-from qonnx_ext.passes.input_shapes import InputSize
-from qonnx_ext.passes.outputs import remove_constant_outputs
+from qonnx_ext.passes.cleanup.batch import set_batch_to_one
+from qonnx_ext.passes.cleanup.input_shapes import InputSize
+from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
 from qonnx_ext.transformations import QuantizeInput
 
 

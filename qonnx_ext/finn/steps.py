@@ -12,9 +12,8 @@ from typing import Any
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.transformation.infer_datatypes import InferDataTypes
 
-from qonnx_ext import backend, pipelines
+from qonnx_ext import pipelines
 from qonnx_ext.errors import ModelError
-from qonnx_ext.explanation.obstacles import describe_obstacles, record_reasons
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.checking import (
     Step,
@@ -31,12 +30,13 @@ from qonnx_ext.finn.partition import is_placed_by_hand, write_partition
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.names import NamePool, give_readable_names
+from qonnx_ext.graph.runner import Pass
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
 from qonnx_ext.hardware.layers import LAYERS, without_style
 from qonnx_ext.hardware.requantization import Replacement, approximate_tables
-from qonnx_ext.passes.outputs import remove_constant_outputs
-from qonnx_ext.passes.running import Pass
+from qonnx_ext.hardware.selection.obstacles import describe_obstacles, record_reasons
+from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
 from qonnx_ext.targets import Fault, Options
 from qonnx_ext.transformations import cleanup_model
 
@@ -75,10 +75,10 @@ def step_streamline(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapp
     options = options_of(cfg)
 
     def price_withheld_savings(editor: Editor) -> None:
-        if options.keeps_stock_layers and (saving := backend.withheld_saving(editor, options)):
+        if options.keeps_stock_layers and (saving := pipelines.withheld_saving(editor, options)):
             tell(f"the layers stay as your configuration file knows them; without a file, we would save {saving}")
 
-    lower = functools.partial(backend.lower, options=options)
+    lower = functools.partial(pipelines.lower, options=options)
     result = pipelines.rewrite(model, pipelines.streamline, price_withheld_savings, lower)
     give_readable_names(result.graph)
     require_equivalent("step_streamline", model, result, wishes)
@@ -211,9 +211,9 @@ def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, wishes: Wishes
 
 def _converted(model: ModelWrapper, options: Options) -> ModelWrapper:
     def convert_to_hardware(editor: Editor) -> None:
-        plan = backend.plan_for(editor, options)
+        plan = pipelines.plan_for(editor, options)
         record_reasons(editor, plan)
-        backend.build(editor, plan)
+        pipelines.make_layers(editor, plan)
 
     return pipelines.rewrite(model, pipelines.make_static, convert_to_hardware)
 

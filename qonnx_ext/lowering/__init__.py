@@ -7,6 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import (
     input_of,
     inputs_of,
@@ -21,7 +22,6 @@ from qonnx_ext.lowering import elementwise, layers, pools
 from qonnx_ext.lowering.streams import Stream, Streams
 from qonnx_ext.ops.elementwise import OP_TYPES
 from qonnx_ext.ops.movement import MOVEMENTS, is_movement
-from qonnx_ext.ops.refusal import Refusal
 
 
 def _gather(streams: Streams, node: ir.Node) -> None:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
@@ -24,7 +25,6 @@ from qonnx_ext.ops.arrays import along, shrink, varying_axes, with_rank
 from qonnx_ext.ops.movement import move_data
 from qonnx_ext.ops.multithreshold import Channels, Staircase, add_staircase, channel_axis
 from qonnx_ext.ops.ranges import declared_range
-from qonnx_ext.ops.refusal import Cause, Refusal
 from qonnx_ext.ops.windows import Window
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import QONNX_DOMAIN, Shape, attribute, shape_of
 from qonnx_ext.lowering.streams import Streams
-from qonnx_ext.ops.refusal import Cause, Refusal
 from qonnx_ext.ops.windows import Window
 
 NHWC, NCHW = (0, 2, 3, 1), (0, 3, 1, 2)  # the permutations that lead to each layout

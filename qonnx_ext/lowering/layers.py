@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     SPARSITY_KEY,
     Shape,
@@ -27,7 +28,6 @@ from qonnx_ext.lowering.streams import Rows, Stream, Streams, carrier_shape, int
 from qonnx_ext.ops.layers import Layer
 from qonnx_ext.ops.movement import RESHAPES
 from qonnx_ext.ops.ranges import Range, declared_range
-from qonnx_ext.ops.refusal import Cause, Refusal
 from qonnx_ext.ops.windows import Window, zero_padding
 
 

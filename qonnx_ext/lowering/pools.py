@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     QONNX_DOMAIN,
     attribute,
@@ -20,7 +21,6 @@ from qonnx_ext.lowering.images import image_shape, padded, planar
 from qonnx_ext.lowering.streams import Stream, Streams, integer_range, numbered
 from qonnx_ext.ops.movement import is_movement, move_data
 from qonnx_ext.ops.ranges import Range
-from qonnx_ext.ops.refusal import Cause, Refusal
 from qonnx_ext.ops.windows import Window, pooled_axes, zero_padding
 
 

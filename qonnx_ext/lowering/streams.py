@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     LAYOUT_KEY,
     Shape,
@@ -19,7 +20,6 @@ from qonnx_ext.graph.values import (
     values_read,
 )
 from qonnx_ext.ops.ranges import Range, declared_range
-from qonnx_ext.ops.refusal import Cause, Refusal
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
@@ -16,7 +17,6 @@ from qonnx_ext.graph.values import (
     static_shape,
 )
 from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
-from qonnx_ext.ops.refusal import Cause, Refusal
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.ops.traits import Trait, operators
 

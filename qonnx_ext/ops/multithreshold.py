@@ -14,9 +14,9 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import QONNX_DOMAIN, Shape, attribute, constant_of, input_of, set_datatype, shape_of
 from qonnx_ext.ops.ranges import Range, float32_ceiling
-from qonnx_ext.ops.refusal import Cause, Refusal
 from qonnx_ext.ops.runtime import custom_op
 
 _LAYOUTS = {(2, 1): "", (3, 1): "NCW", (3, 2): "NWC", (4, 1): "NCHW", (4, 3): "NHWC"}

@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, is_constant, is_op, optional_input
 from qonnx_ext.ops.arrays import along, fits, is_whole, shrink
 from qonnx_ext.ops.ranges import Range
-from qonnx_ext.ops.refusal import Refusal
 
 QDQ_DOMAINS = ("", "com.microsoft")  # onnxruntime's quantizer uses its own domain for 4 and 16 bits before opset 21
 _EXACT_IN_ANY_FLOAT = Range.between(-256, 256)

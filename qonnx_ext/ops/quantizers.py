@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import (
     QONNX_DOMAIN,
     attribute,
@@ -23,7 +24,6 @@ from qonnx_ext.graph.values import (
 from qonnx_ext.ops.arrays import along, is_whole, shrink
 from qonnx_ext.ops.qdq import integer_type_range, is_qdq, qdq_parameters, trace_levels
 from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, Range
-from qonnx_ext.ops.refusal import Refusal
 
 Function = Callable[[np.ndarray], np.ndarray]
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, inputs_of, is_op, optional_input, shape_of
 from qonnx_ext.ops.movement import permutation, resize_scales
 from qonnx_ext.ops.multithreshold import channel_axis
 from qonnx_ext.ops.qdq import is_qdq
-from qonnx_ext.ops.refusal import Refusal
 from qonnx_ext.ops.traits import Trait, has_trait
 from qonnx_ext.ops.windows import constant_padding, keeps_axes, pooled_axes
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import (
     Shape,
     attribute,
@@ -19,7 +20,6 @@ from qonnx_ext.graph.values import (
     optional_input,
     shape_of,
 )
-from qonnx_ext.ops.refusal import Refusal
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.explanation.forecast import Forecast
 from qonnx_ext.finn.boards import Fpga
 from qonnx_ext.finn.directory import LAST_STEP
 from qonnx_ext.finn.journal import Message
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
+from qonnx_ext.host.ports import Stream, read_ports, trace_streams
+from qonnx_ext.host.recipes import Constants
 from qonnx_ext.report.estimates import LEFT_OUT, Estimates, read_estimates
-from qonnx_ext.report.host import HostNode, host_nodes
-from qonnx_ext.report.recipes import Constants
-from qonnx_ext.report.streams import Stream, read_ports, trace_streams
+from qonnx_ext.report.forecast import Forecast
+from qonnx_ext.report.host_nodes import HostNode, host_nodes
 from qonnx_ext.verification import Report
 
 PAGE_FILE, CONSOLE_LOG = "report.html", "console.log"

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from qonnx_ext import __version__
-from qonnx_ext.explanation.drawing import STYLES, add_rail, by_branch, printable
-from qonnx_ext.explanation.drawing import add_element as add
-from qonnx_ext.explanation.forecast import Part
-from qonnx_ext.explanation.reasons import Reason
 from qonnx_ext.finn.boards import RESOURCES
 from qonnx_ext.hardware.layers import without_style
-from qonnx_ext.hardware.placement import Place
+from qonnx_ext.hardware.selection.placement import Place
+from qonnx_ext.hardware.selection.reasons import Reason
+from qonnx_ext.report.drawing import STYLES, add_rail, by_branch, printable
+from qonnx_ext.report.drawing import add_element as add
 from qonnx_ext.report.estimates import Estimates, LayerEstimate
+from qonnx_ext.report.forecast import Part
 from qonnx_ext.report.outcome import ADVICE_ON_SIZE, Goal, Hardware, Outcome
 from qonnx_ext.report.style import ROW_HEIGHT, STYLE_SHEET
 from qonnx_ext.report.summary import duration_text, fps_text, left_out_text, recipe_premise

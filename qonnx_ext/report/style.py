@@ -1,6 +1,6 @@
 """The looks of the page."""
 
-from qonnx_ext.explanation.drawing import STYLES
+from qonnx_ext.report.drawing import STYLES
 
 ROW_HEIGHT = 24  # in pixels. The graph is drawn beside the rows, so none may grow
 

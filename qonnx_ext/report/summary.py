@@ -6,12 +6,12 @@ import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from qonnx_ext.explanation.drawing import printable
-from qonnx_ext.explanation.reasons import Reason, listed
 from qonnx_ext.finn.directory import CONFIGURATION_FILE
+from qonnx_ext.hardware.selection.reasons import Reason, listed
+from qonnx_ext.host.recipes import CONSTANTS_FILE
+from qonnx_ext.report.drawing import printable
 from qonnx_ext.report.estimates import LEFT_OUT, Estimates
 from qonnx_ext.report.outcome import ADVICE_ON_SIZE, PAGE_FILE, Goal, Hardware, Outcome
-from qonnx_ext.report.recipes import CONSTANTS_FILE
 
 MAX_LINES = 51  # with the lines of progress before it, under 60
 _WIDTH, _NAMES_SHOWN, _MAX_ENTRY_LINES = 110, 3, 10

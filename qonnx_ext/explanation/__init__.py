@@ -1,1 +1,0 @@
-"""Telling users what stays on floats or off the hardware, why, and what to change."""

@@ -1,0 +1,73 @@
+"""Why a node is no hardware: a code, the node in the user's file, the cause and advice."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qonnx_ext.graph.refusal import Cause
+
+_WIDTH = 100
+_ADVICE = {
+    Cause.UNSUPPORTED: "Replace it by operators that FINN has layers for, or move it before the first or behind the "
+    "last layer.",
+    Cause.UNQUANTIZED_INPUT: "Say how the input is quantized: for 8-bit pixels over 255, add --input-quant UINT8:1/255 "
+    "(in Python, qonnx_ext.QuantizeInput).",
+    Cause.FLOAT_WEIGHTS: "Quantize its weights, with one scale per tensor or per output channel.",
+    Cause.FLOAT_OPERATOR: "Move that operator behind the last layer, or put a quantizer after it if FINN has a float "
+    "layer for it.",
+    Cause.NO_QUANTIZER_FOLLOWS: "Put a quantizer after that activation.",
+    Cause.MIXED_SCALES: "Put a quantizer with one scale for the whole tensor before it.",
+    Cause.FRACTIONAL_OFFSET: "Put a quantizer with a whole zero point before it.",
+    Cause.NOT_MONOTONE: "Put a quantizer between it and the function before it.",
+    Cause.TOO_WIDE: "Put a quantizer before it, or use fewer bits.",
+    Cause.TOO_MANY_BITS: "Use fewer bits, or raise max_multithreshold_bit_width (--max-bits).",
+    Cause.TOO_MANY_THRESHOLDS: "Use fewer bits, or one scale and bias per channel.",
+    Cause.MINIFLOAT: "Use integer quantizers.",
+    Cause.NOT_FLOAT32: "Export the model in float32.",
+    Cause.NOT_STATIC: "Export with static shapes, and with constant weights and scales.",
+    Cause.DYNAMIC_QUANTIZATION: "Quantize the model statically, as onnxruntime.quantization.quantize_static does.",
+    Cause.READS_FLOATS: "Put a quantizer before it.",
+    Cause.BATCH: "Give it a batch size of 1: --input-shape 1, or cleanup_model(model, override_inpsize=1). "
+    "`qonnx-ext build` does so by itself where the samples are independent.",
+    Cause.INTERPOLATES: "Upsample by whole factors, nearest-neighbour or bilinear.",
+    Cause.SIGNED_INDICES: "Annotate the indices with that datatype, by model.set_tensor_datatype.",
+    Cause.NEWER_FINN: "Use finn-plus, which has the most layers, or change the network here.",
+}
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: Cause
+    node: str
+    op_type: str
+    cause: str
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE.get(self.code, _ADVICE[Cause.UNSUPPORTED])
+
+    def to_dict(self) -> dict[str, str]:
+        named = {"node": self.node, "op_type": self.op_type, "code": self.code.value}
+        return named | {"reason": self.cause, "advice": self.advice}
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, str]) -> Reason:
+        return cls(Cause(fields["code"]), fields["node"], fields["op_type"], fields["reason"])
+
+
+def listed(reasons: Sequence[Reason]) -> list[str]:
+    """Nodes with the same cause share an entry."""
+    groups: dict[tuple[Cause, str], list[Reason]] = {}
+    for reason in dict.fromkeys(reasons):
+        groups.setdefault((reason.code, reason.cause), []).append(reason)
+    lines = []
+    for group in groups.values():
+        lines += [f"  {reason.op_type} {reason.node!r}" for reason in group]
+        for label, text in (("why:", group[0].cause), ("fix:", group[0].advice)):
+            wrapper = textwrap.TextWrapper(
+                _WIDTH, f"      {label} ", " " * 11, break_long_words=False, break_on_hyphens=False
+            )
+            lines += wrapper.wrap(text)
+    return lines

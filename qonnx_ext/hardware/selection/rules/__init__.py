@@ -1,0 +1,34 @@
+"""One rule per lowered operator: it gives the hardware for a node, or refuses with the cause."""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from qonnx_ext.hardware.selection.choice import Choice, Planner
+from qonnx_ext.hardware.selection.rules import arithmetic, images, matrices, routing, thresholds, wide_quantizers
+from qonnx_ext.ops.movement import RESHAPES
+
+RULES: dict[str, Callable[[Planner, ir.Node], Choice]] = {
+    "MatMul": matrices.matmul,
+    "XnorPopcountMatMul": matrices.matmul,
+    "Gather": matrices.lookup,
+    "MultiThreshold": thresholds.multithreshold,
+    "Quant": wide_quantizers.quant,
+    "TopK": thresholds.label_selection,
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max"), arithmetic.binary),
+    "Relu": arithmetic.relu,
+    "Softmax": arithmetic.softmax,
+    "LayerNormalization": arithmetic.layer_normalization,
+    "Im2Col": images.im2col,
+    "Pad": images.pad,
+    "Slice": images.crop,
+    "MaxPoolNHWC": images.max_pool,
+    "QuantAvgPool2d": images.truncating_pool,
+    "ReduceSum": images.global_sum,
+    **dict.fromkeys(("Resize", "Upsample"), images.upsample),
+    "ConvTranspose": images.zero_insertion,
+    **dict.fromkeys(RESHAPES, routing.reshape),
+    "Transpose": routing.transpose,
+    "Concat": routing.concat,
+    "Split": routing.split,
+}

@@ -1,0 +1,1 @@
+"""The host's program: what happens to the data before and behind the hardware."""

@@ -1,0 +1,1 @@
+"""Static shapes, folded constants and transposes, and the removal of what does nothing."""

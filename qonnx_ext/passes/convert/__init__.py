@@ -1,0 +1,1 @@
+"""Quantizers and layers in the form that FINN expects."""

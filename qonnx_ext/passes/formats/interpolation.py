@@ -1,0 +1,114 @@
+"""Linear interpolation between two layers as layers with integer weights."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from fractions import Fraction
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.refusal import Refusal
+from qonnx_ext.graph.values import attribute, input_of, is_op, shape_of, values_read
+from qonnx_ext.ops.arrays import along, is_whole
+from qonnx_ext.ops.layers import LAYERS_AND_GEMM
+from qonnx_ext.ops.layouts import add_nearest_resize, to_channels_first, to_channels_last
+from qonnx_ext.ops.movement import resize_scales
+from qonnx_ext.ops.quant_nodes import add_weights
+
+_CENTERED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")  # the same for whole factors
+
+
+def is_interpolation(node: ir.Node) -> bool:
+    return is_op(node, "Resize", "Upsample") and attribute(node, "mode") == "linear"
+
+
+def import_interpolation(editor: Editor, quantized: Container[str | None]) -> None:
+    """`quantized` names the tensors that are scaled integers.
+
+    On floats, or behind the last layer, a Resize is best left to the host as it is.
+    """
+    before_layers: set[ir.Value] = set()
+    for node in reversed(editor.graph):
+        if is_op(node, *LAYERS_AND_GEMM) or not before_layers.isdisjoint(node.outputs):
+            before_layers.update(values_read(node))
+    for node in filter(is_interpolation, editor.nodes()):
+        if node.outputs[0] in before_layers and node.outputs[0].name in quantized:
+            try:
+                editor.replace(node.outputs[0], _as_layers(editor, node))
+            except Refusal as refusal:
+                editor.note(node, f"is not converted to layers: {refusal}")
+
+
+def _as_layers(editor: Editor, node: ir.Node) -> ir.Value:
+    scales, source = resize_scales(node), input_of(node)
+    mode = attribute(node, "coordinate_transformation_mode", "half_pixel" if editor.opset >= 11 else "asymmetric")
+    if mode not in (*_CENTERED, "asymmetric", "align_corners") or attribute(node, "antialias"):
+        raise Refusal("it crops, filters or shifts the image")
+    if not is_whole(scales) or scales.min() < 1:
+        raise Refusal("its factors are not whole numbers")
+    factors = tuple(map(int, scales))
+    if len(factors) in (3, 4) and factors[:2] == (1, 1):
+        return _upsampled(editor, source, factors[2:], mode)
+    if len(factors) == 4 and factors[0] == factors[3] == 1:
+        return to_channels_last(editor, _upsampled(editor, to_channels_first(editor, source), factors[1:3], mode))
+    raise Refusal("it does not resize the one or two axes of an image")
+
+
+def _upsampled(editor: Editor, image: ir.Value, factors: tuple[int, ...], mode: str) -> ir.Value:
+    sizes = shape_of(image)
+    axes = {axis: factor for axis, factor in enumerate(factors, start=2) if factor > 1}
+    if mode == "align_corners":
+        for axis, factor in axes.items():
+            image = _by_matrix(editor, image, axis, factor)
+        return image
+    image = add_nearest_resize(editor, image, factors)
+    for axis, factor in axes.items():
+        if sizes[axis] > 1:
+            image = _smoothed(editor, image, axis, factor, is_centered=mode in _CENTERED)
+    return image
+
+
+def _smoothed(editor: Editor, repeated: ir.Value, axis: int, factor: int, is_centered: bool) -> ir.Value:
+    """Turn each jump between repeated pixels into a ramp, by adding a convolution of the jumps.
+
+    Interpolation continues the border pixels, and hardware pads only with zeros. But beyond the border the jumps are
+    zero, so this form is exact there too.
+    """
+    jumps = _filtered(editor, repeated, axis, np.array([-1, 1]), (0, 0))
+    distances = np.arange(factor, -factor, -1)  # of a result from the last pixel before a jump
+    parts = 2 * factor if is_centered else factor
+    ramp = np.clip(2 * distances - 1 + factor if is_centered else distances - 1 + factor, 0, parts)
+    taps = ramp - np.where(distances > 0, parts, 0)
+    taps, distances = (array[np.flatnonzero(taps)[0] : np.flatnonzero(taps)[-1] + 1] for array in (taps, distances))
+    common = int(np.gcd.reduce([*taps, parts]))
+    pads = (int(distances[0]), 1 - int(distances[-1]))
+    ramps = _filtered(editor, jumps, axis, taps // common, pads)
+    total = editor.add("Add", [editor.add("Mul", [repeated, editor.constant(parts // common)]), ramps])
+    return editor.add("Mul", [total, editor.constant(common / parts)])
+
+
+def _filtered(editor: Editor, x: ir.Value, axis: int, taps: np.ndarray, pads: tuple[int, int]) -> ir.Value:
+    """A depthwise convolution along one axis."""
+    shape = list(shape_of(x))
+    weights = along(taps, axis, len(shape)).repeat(shape[1], axis=0)
+    amounts = np.zeros((2, len(shape) - 2), int)
+    amounts[:, axis - 2] = pads
+    shape[axis] += sum(pads) - len(taps) + 1
+    inputs = [x, add_weights(editor, weights, 1)]
+    return editor.add("Conv", inputs, tuple(shape), group=shape[1], pads=amounts.reshape(-1).tolist())
+
+
+def _by_matrix(editor: Editor, x: ir.Value, axis: int, factor: int) -> ir.Value:
+    """With aligned corners, the weights differ from pixel to pixel."""
+    shape = shape_of(x)
+    size, order = shape[axis], list(range(len(shape)))
+    step = Fraction(size - 1, size * factor - 1)
+    distances = np.abs(np.arange(size * factor) * step.numerator - np.arange(size)[:, None] * step.denominator)
+    weights = add_weights(editor, np.maximum(step.denominator - distances, 0), 1 / step.denominator)
+    order[axis], order[-1] = order[-1], order[axis]
+    is_last = axis == len(shape) - 1
+    rows = x if is_last else editor.transpose(x, order)
+    product = editor.add("MatMul", [rows, weights], (*shape_of(rows)[:-1], size * factor))
+    return product if is_last else editor.transpose(product, order)

@@ -1,0 +1,1 @@
+"""Savings on the integer graph."""

@@ -1,0 +1,109 @@
+"""Activations that are made of straight pieces, or of their products, computed on integers with Relu, Add and Mul."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from qonnx_ext.ops.arrays import shrink
+from qonnx_ext.ops.elementwise import ADD, MAX, MIN, MUL, SUB
+from qonnx_ext.scales.expression import Expression, scaled
+from qonnx_ext.scales.form import Integers, NoRule
+from qonnx_ext.scales.integer_graph import IntegerGraph
+from qonnx_ext.scales.ratios import nearest_multiple
+from qonnx_ext.scales.sums import close_sum
+from qonnx_ext.scales.units import centered, unit_of_each, without_bias
+
+_ZERO, _ONE = np.zeros(()), np.ones(())
+
+
+def on_integers(graph: IntegerGraph, function: Expression, base: Integers) -> Integers:
+    """The function of a base as scaled integers, to within float32's noise. Refuses a curved one."""
+    if (affine := function.affine) is not None:
+        return Integers(base.base, base.range, *affine)
+    function = _with_lower_limit_last(function)
+    operator = function.operator
+    operands = [on_integers(graph, x, base) if isinstance(x, Expression) else x for x in function.operands]
+    variables = [x for x in operands if isinstance(x, Integers)]
+    constants = [x.astype(np.float64) for x in operands if isinstance(x, np.ndarray)]
+    if len(variables) == 1:
+        x = variables[0]
+        if operator.name in _PIECEWISE:
+            return _PIECEWISE[operator.name](graph, x, *constants, *map(np.array, operator.settings))
+        line = Expression(operator, *(y if isinstance(y, np.ndarray) else scaled(x.scale, x.bias) for y in operands))
+        if (affine := line.affine) is not None:
+            return Integers(x.base, x.range, *affine)
+    elif operator is MUL:
+        return product(graph, *variables)
+    elif operator in (ADD, SUB):
+        return _sum(graph, variables[0], variables[1] if operator is ADD else variables[1].times(-_ONE))
+    raise NoRule(f"{operator.name} has no integer form")
+
+
+def product(graph: IntegerGraph, a: Integers, b: Integers) -> Integers:
+    a, b = without_bias(graph, a), without_bias(graph, b)
+    return replace(graph.combine("Mul", a, b), scale=shrink(a.scale * b.scale))
+
+
+def at_least(graph: IntegerGraph, x: Integers, limit: np.ndarray = _ZERO) -> Integers:
+    """`limit + relu(x - limit)`. The limit is met exactly."""
+    if (x.ends()[0] >= limit).all():
+        return x
+    return _rectified(graph, x.plus(-limit)).plus(limit)
+
+
+def at_most(graph: IntegerGraph, x: Integers, limit: np.ndarray) -> Integers:
+    """`limit - relu(limit - x)`. Values below the limit are met exactly."""
+    if (x.ends()[1] <= limit).all():
+        return x
+    room = _rectified(graph, x.times(-_ONE).plus(limit))
+    steps_to_limit = nearest_multiple(limit - x.bias, np.where(room.scale == 0, 1, room.scale))
+    return room.times(-_ONE).plus(x.bias + steps_to_limit * room.scale)
+
+
+def _with_lower_limit_last(function: Expression) -> Expression:
+    """A Clip that ends on its lower limit has a positive scale, and at a limit of 0 no bias."""
+    inner, upper = function.operands if function.operator is MIN else (None, None)
+    if isinstance(inner, Expression) and inner.operator is MAX and isinstance(upper, np.ndarray):
+        x, lower = inner.operands
+        if isinstance(lower, np.ndarray) and (lower <= upper).all():
+            return Expression(MAX, Expression(MIN, x, upper), lower)
+    return function
+
+
+def _rectified(graph: IntegerGraph, x: Integers) -> Integers:
+    """Relu commutes with a positive scale."""
+    x = centered(graph, x, np.asarray(np.abs(unit_of_each(x))))
+    return replace(graph.relu(x), scale=x.scale)
+
+
+def _sum(graph: IntegerGraph, a: Integers, b: Integers) -> Integers:
+    if a.base is b.base:
+        return replace(a, scale=shrink(a.scale + b.scale)).plus(b.bias)
+    return close_sum(a, b).build(graph)
+
+
+def _leaky(graph: IntegerGraph, x: Integers, slope: np.ndarray) -> Integers:
+    x = without_bias(graph, x)
+    return _sum(graph, at_least(graph, x), at_least(graph, x.times(-_ONE)).times(-slope))
+
+
+def _hard_sigmoid(graph: IntegerGraph, x: Integers, alpha: np.ndarray, beta: np.ndarray) -> Integers:
+    return at_least(graph, at_most(graph, x.times(alpha).plus(beta), _ONE))
+
+
+def _hard_swish(graph: IntegerGraph, x: Integers) -> Integers:
+    return product(graph, x, _hard_sigmoid(graph, x, np.array(1 / 6), np.array(0.5)))
+
+
+_PIECEWISE: dict[str, Callable[..., Integers]] = {
+    "Relu": at_least,
+    "Max": at_least,
+    "Min": at_most,
+    "PRelu": _leaky,
+    "Abs": lambda graph, x: _leaky(graph, x, -_ONE),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _hard_swish,
+}

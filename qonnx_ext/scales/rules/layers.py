@@ -1,0 +1,243 @@
+"""Conv, ConvTranspose and MatMul. The scale must not vary over what is summed; the bias goes through the layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.refusal import Cause, Refusal
+from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, produced_by, shape_of
+from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
+from qonnx_ext.ops.layers import Layer
+from qonnx_ext.ops.runtime import kernel_of
+from qonnx_ext.scales.analysis import Analysis
+from qonnx_ext.scales.form import Form, Integers
+from qonnx_ext.scales.needs import Need
+from qonnx_ext.scales.ratios import whole_quotient
+from qonnx_ext.scales.units import centered, exact_unit, on_one_scale, without_bias
+
+_MAX_WEIGHT_MULTIPLIER = 16  # each doubling costs the weights a bit
+_MAX_BRANCHES = 16
+_MAX_INPUT_BITS = 36  # 8 bits with the finest multipliers, and room for scales that lie far apart
+
+
+class _Part(NamedTuple):
+    """One of several layers whose results add up to that of the original."""
+
+    operand: Integers
+    weights: np.ndarray  # as `Layer.grouped` gives them
+
+
+def layer(analysis: Analysis, node: ir.Node) -> list[Form]:
+    operand = analysis.integers(input_of(node))
+    weights = constant_of(input_of(node, 1))
+    if node.op_type == "MatMul" and (weights is None or weights.ndim != 2):
+        return _product(analysis, node, operand, analysis.integers(input_of(node, 1)))
+    if weights is None:
+        analysis.integers(input_of(node, 1))  # refuses a minifloat, with its node
+    if weights is None or len(node.inputs) > 2:
+        raise Refusal("its weights are computed at run time", Cause.NOT_STATIC)
+    if analysis.form(input_of(node, 1)).range is None:
+        raise Refusal("its weights are not integers times one scale per output channel", Cause.FLOAT_WEIGHTS)
+    shape = Layer(node)
+    view = shape.grouped(weights)
+    if _varies_between_positions(shape, operand.scale):
+        operand = on_one_scale(analysis, operand)
+    if _small_multipliers(shape, operand.scale) is None and (parts := _by_branch(analysis, shape, operand, view)):
+        return _sum_of_parts(analysis, shape, parts, np.zeros(()))
+    if shape.pads_with_zeros and operand.bias.any():
+        operand = _ready_for_padding(analysis, shape, operand)
+    found = _small_multipliers(shape, operand.scale)
+    if found is None and (parts := _by_scale(shape, operand, view)):
+        return _sum_of_parts(analysis, shape, parts, _bias_through(shape, weights, operand))
+    if found is None:
+        operand = on_one_scale(analysis, operand)
+        found = np.ones(()), operand.scale
+    _require_narrow_input(analysis, node, operand)
+    multipliers, scale = found
+    integer_weights = input_of(node, 1)
+    if multipliers.ndim:
+        view = view * multipliers
+        integer_weights = _weights(analysis, shape, view)
+    base = analysis.on_bases(node, operand.base, integer_weights)[0]
+    bias = _bias_through(shape, weights, operand)
+    return analysis.result(node, base, shape.output_range(view, operand.range), scale, bias)
+
+
+def _require_narrow_input(analysis: Analysis, node: ir.Node, operand: Integers) -> None:
+    if operand.range.bits > _MAX_INPUT_BITS:
+        source = analysis.form(input_of(node))
+        if source.expression.affine is None:
+            raise source.float_input()
+        raise Refusal(f"its input would be integers of {operand.range.bits} bits", Cause.TOO_WIDE)
+
+
+def _varies_between_positions(shape: Layer, scale: np.ndarray) -> bool:
+    """Whether the scale varies in a way that neither the weights nor the output's scale can follow."""
+    axes = varying_axes(scale, shape.rank)
+    if shape.channel_axis in axes:
+        return len(axes) > 1
+    return shape.node.op_type != "MatMul" and not axes <= {0}
+
+
+def _small_multipliers(shape: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Whole factors for the weights that leave one scale to each group, and the scale of the output."""
+    if shape.channel_axis not in varying_axes(scale, shape.rank):
+        return np.ones(()), scale
+    scales = shape.of_inputs(scale)
+    smallest = np.where(scales == 0, np.inf, np.abs(scales)).argmin(axis=2, keepdims=True)
+    unit = np.take_along_axis(scales, smallest, axis=2)
+    multipliers = np.ones(()) if (scales == unit).all() else whole_quotient(scales, unit)
+    if multipliers is None or np.abs(multipliers).max() > _MAX_WEIGHT_MULTIPLIER:
+        return None
+    outputs = shape_of(shape.node.outputs[0])[shape.channel_axis]
+    return multipliers, shape.per_channel(np.repeat(unit.reshape(-1), outputs // shape.groups))
+
+
+def _ready_for_padding(analysis: Analysis, shape: Layer, operand: Integers) -> Integers:
+    """Padding stands for 0 only if there is no bias. One that stays gives each border position a bias of its own."""
+    if (unit := exact_unit(operand)) is not None:
+        return centered(analysis, operand, unit)
+    if analysis.need(shape.node) is Need.FLOATS:
+        return operand
+    is_depthwise = shape.groups == shape.channels
+    if is_depthwise and varying_axes(operand.bias, shape.rank) <= {shape.channel_axis}:
+        refined = without_bias(analysis, operand)
+        if not _varies_between_positions(shape, refined.scale):
+            return refined
+    return on_one_scale(analysis, operand, with_bias=True)
+
+
+def _weights(analysis: Analysis, shape: Layer, view: np.ndarray) -> ir.Value:
+    value = analysis.editor.constant(shape.ungrouped(view) + 0.0)
+    analysis.form(value)
+    return value
+
+
+def _bias_through(shape: Layer, weights: np.ndarray, operand: Integers) -> np.ndarray:
+    bias = with_rank(operand.bias, shape.rank)
+    if not bias.any():
+        return np.zeros(())
+    if shape.node.op_type == "MatMul":
+        return shrink(np.broadcast_to(bias, (*bias.shape[:-1], shape.channels)) @ weights.astype(np.float64))
+    if not shape.pads_with_zeros and varying_axes(bias, shape.rank) <= {1}:
+        return shape.per_channel((shape.grouped(weights) * shape.of_inputs(bias)).sum(axis=(2, 3)))
+    everywhere = np.broadcast_to(bias.astype(np.float32), shape_of(operand.base))
+    return shrink(kernel_of(shape.node)([everywhere, weights])[0].astype(np.float64))
+
+
+def _by_branch(analysis: Analysis, shape: Layer, operand: Integers, view: np.ndarray) -> list[_Part]:
+    """Behind a Concat, the branches of each scale get a layer. That needs no more weights, and no wider inputs."""
+    axis = shape.channel_axis
+    branches = _branches(operand.base, axis) if shape.groups == 1 else []
+    sizes = [shape_of(branch)[axis] for branch in branches]
+    if len(branches) < 2:
+        return []
+    magnitudes = np.split(np.abs(shape.of_inputs(operand.scale)).reshape(-1), np.cumsum(sizes)[:-1])
+    groups: dict[bytes, list[int]] = {}
+    for index, found in enumerate(magnitudes):
+        groups.setdefault(np.unique(found).tobytes(), []).append(index)
+    if not 1 < len(groups) <= _MAX_BRANCHES:
+        return []
+    parts = []
+    for members in groups.values():
+        channels = np.flatnonzero(np.isin(np.repeat(np.arange(len(branches)), sizes), members))
+        base = _concatenated(analysis, [branches[index] for index in members], axis)
+        bounds = analysis.form(base).range
+        assert bounds is not None
+        scale, bias = (_of_channels(shape, parameter, channels) for parameter in (operand.scale, operand.bias))
+        parts.append(_Part(Integers(base, bounds, scale, bias), view[:, :, channels]))
+    return parts
+
+
+def _branches(value: ir.Value, axis: int) -> list[ir.Value]:
+    """The tensors that are joined along this axis, through nested Concats."""
+    found: list[ir.Value] = []
+    pending = [value]
+    while pending:
+        branch = pending.pop()
+        concat = produced_by(branch, "Concat")
+        is_along_axis = concat is not None and attribute(concat, "axis") % len(shape_of(branch)) == axis
+        if concat is not None and is_along_axis and len(found) + len(pending) <= 4 * _MAX_BRANCHES:
+            pending += reversed(inputs_of(concat))
+        else:
+            found.append(branch)
+    return found
+
+
+def _of_channels(shape: Layer, parameter: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    if shape.channel_axis not in varying_axes(parameter, shape.rank):
+        return parameter
+    return shrink(with_rank(parameter, shape.rank).take(channels, shape.channel_axis))
+
+
+def _concatenated(analysis: Analysis, branches: list[ir.Value], axis: int) -> ir.Value:
+    if len(branches) == 1:
+        return branches[0]
+    shape = list(shape_of(branches[0]))
+    shape[axis] = sum(shape_of(branch)[axis] for branch in branches)
+    return analysis.emit("Concat", branches, shape=tuple(shape), axis=axis)
+
+
+def _by_scale(shape: Layer, operand: Integers, view: np.ndarray) -> list[_Part]:
+    """With just two scales, two layers on the whole input cost less than one on an input of 12 more bits."""
+    scales = shape.of_inputs(operand.scale)
+    magnitudes = np.unique(np.abs(scales[scales != 0]))
+    if len(magnitudes) != 2:
+        return []
+    return [
+        _Part(
+            replace(operand, scale=np.asarray(magnitude), bias=np.zeros(())),
+            view * np.where(np.abs(scales) == magnitude, np.sign(scales), 0),
+        )
+        for magnitude in magnitudes
+    ]
+
+
+def _sum_of_parts(analysis: Analysis, shape: Layer, parts: list[_Part], bias: np.ndarray) -> list[Form]:
+    editor, node = analysis.editor, shape.node
+    results = []
+    for part in parts:
+        (result,) = editor.copy(node, [analysis.spelled(part.operand), _weights(analysis, shape, part.weights)])
+        form = analysis.form(analysis.visited(result, analysis.need(node)))
+        if form.range is None:
+            raise Refusal("its integer form would be too wide", Cause.TOO_WIDE)
+        results.append(result)
+    total = results[0]
+    # Even where only floats follow, the sum is made on integers: then the hardware still has one result.
+    last_need = Need.ORDER if analysis.need(node) is Need.ORDER else Need.INTEGERS
+    for result in results[1:]:
+        need = last_need if result is results[-1] else Need.INTEGERS
+        total = analysis.visited(editor.add("Add", [total, result]), need)
+    if bias.any():
+        total = analysis.visited(editor.add("Add", [total, editor.constant(bias)]), last_need)
+    return analysis.substitute(node, total)
+
+
+def _product(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> list[Form]:
+    """Any other MatMul: two activations, batched weights, or weights on the left."""
+    a_shape, b_shape = shape_of(a.base), shape_of(b.base)
+    a = _factor(analysis, a, summed_axis=len(a_shape) - 1)
+    b = _factor(analysis, b, summed_axis=max(len(b_shape) - 2, 0))
+    bounds = (a.range.hull() * b.range.hull()).summed(a_shape[-1])
+    scale = product_scale(a.scale, a_shape, b.scale, b_shape)
+    return analysis.result(node, analysis.on_bases(node, a.base, b.base)[0], bounds, scale)
+
+
+def _factor(analysis: Analysis, operand: Integers, summed_axis: int) -> Integers:
+    """Without a bias, and with one scale in each sum."""
+    refined = without_bias(analysis, operand)
+    if summed_axis in varying_axes(refined.scale, len(shape_of(operand.base))):
+        return on_one_scale(analysis, operand, with_bias=True)
+    return refined
+
+
+def product_scale(a: np.ndarray, a_shape: tuple[int, ...], b: np.ndarray, b_shape: tuple[int, ...]) -> np.ndarray:
+    """The scale of a MatMul's result, from those of its operands."""
+    a, b = with_rank(a, len(a_shape)), with_rank(b, len(b_shape))
+    if a.shape[-1] > 1 or b.shape[max(b.ndim - 2, 0)] > 1:
+        raise Refusal("the scale of an operand varies along the axis that it sums over", Cause.MIXED_SCALES)
+    return shrink(a @ b)

@@ -1,0 +1,128 @@
+"""Averages become integer sums with 1/N in the scale. A maximum commutes with any rising function."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.refusal import Cause, Refusal
+from qonnx_ext.graph.values import attribute, input_of, shape_of
+from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
+from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.runtime import kernel_of
+from qonnx_ext.ops.windows import Window, keeps_axes, pool_shift, pooled_axes
+from qonnx_ext.scales.analysis import Analysis
+from qonnx_ext.scales.expression import BASE, scaled
+from qonnx_ext.scales.form import Form, Integers, NoRule
+from qonnx_ext.scales.needs import Need
+from qonnx_ext.scales.rules.thresholds import made_rising, only_flips_signs
+from qonnx_ext.scales.units import centered, exact_unit, on_one_scale
+
+
+def maximum(analysis: Analysis, node: ir.Node) -> list[Form]:
+    form, axes = _rising_input(analysis, node), pooled_axes(node)
+    base = analysis.on_bases(node, form.base)[0]
+    rank, keep = len(shape_of(form.base)), keeps_axes(node)
+    bounds = form.range and analysis.integer_result(base, form.range.merged(axes, rank, keep)).range
+    expression = form.expression.mapped(lambda uniform: shrink(with_rank(uniform, rank).max(axis=axes, keepdims=keep)))
+    return [Form(base, bounds, expression, 0 if base is node.outputs[0] else None, form.cause)]
+
+
+def _rising_input(analysis: Analysis, node: ir.Node) -> Form:
+    """The input of a maximum as one rising function within each window."""
+    form = analysis.form(input_of(node))
+    is_absorbed = analysis.need(node) is Need.ORDER and form.expression is not BASE and not only_flips_signs(form)
+    if form.range is None and not is_absorbed:
+        raise form.float_input()
+    if len(node.outputs) > 1:
+        raise Refusal("it returns indices")
+    is_uniform = not any(_varies_in_window(node, constant) for constant in form.expression.constants())
+    if not (form.expression.is_monotone and is_uniform):
+        if analysis.need(node) is Need.FLOATS:
+            raise NoRule("the function before it is no monotone one within each window", Cause.NOT_MONOTONE)
+        operand = analysis.integers(input_of(node), is_needed=True)
+        if _varies_in_window(node, operand.scale) or _varies_in_window(node, operand.bias):
+            operand = on_one_scale(analysis, operand, with_bias=_varies_in_window(node, operand.bias))
+        form = Form(operand.base, operand.range, scaled(operand.scale, operand.bias))
+    return made_rising(analysis, form)
+
+
+def reduction(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """GlobalAveragePool, ReduceMean and ReduceSum."""
+    editor, operand, axes = analysis.editor, _summands(analysis, node, may_vary_in_bias=True), pooled_axes(node)
+    if not axes:
+        raise Refusal("it reduces over no axis")
+    shape, keep = shape_of(operand.base), keeps_axes(node)
+    count = math.prod(shape[axis] for axis in axes)
+    if node.op_type == "ReduceSum":
+        base, divisor = analysis.on_bases(node, operand.base)[0], 1
+    else:
+        inputs = [operand.base, editor.constant(axes, np.int64)] if editor.opset >= 13 else [operand.base]
+        attributes = {"keepdims": int(keep), "axes": None if editor.opset >= 13 else list(axes)}
+        base, divisor = editor.add("ReduceSum", inputs, shape_of(node.outputs[0]), None, "", **attributes), count
+    scale, bias = (with_rank(p, len(shape)).mean(axis=axes, keepdims=keep) for p in (operand.scale, operand.bias))
+    bounds = operand.range.merged(axes, len(shape), keep).summed(count)
+    return analysis.result(node, base, bounds, scale / divisor, bias * (count // divisor))
+
+
+def average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """A depthwise convolution with ones."""
+    operand, window = _summands(analysis, node, may_vary_in_bias=False), Window.of(node)
+    if any(window.pads) and (unit := exact_unit(operand)) is not None:
+        operand = centered(analysis, operand, unit)
+    shape = shape_of(operand.base)
+    ones = analysis.editor.constant(np.ones((shape[1], 1, *window.kernel)), datatype="BINARY")
+    base = analysis.editor.add(
+        "Conv", [operand.base, ones], shape_of(node.outputs[0]), group=shape[1], **window.attributes
+    )
+    # Padding and ceil_mode give each position a divisor of its own; the operator itself tells which.
+    inside = window.inputs_per_output(shape[2:])
+    share = kernel_of(node)([np.ones((1, 1, *shape[2:]), np.float32)])[0]
+    if share.shape[2:] != inside.shape or not inside.all():
+        raise Refusal("some of its windows lie wholly in the padding")
+    divisor = shrink(np.rint(inside / share.astype(np.float64)))
+    bounds = operand.range.merged_to((shape[1], *[1] * len(window.kernel))).summed(math.prod(window.kernel))
+    return analysis.result(node, base, bounds, operand.scale / divisor, operand.bias * shrink(inside / divisor))
+
+
+def quantized_average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """Stock conversion's QuantAvgPool2d: it rounds each window's sum, then shifts it."""
+    operand = analysis.integers(input_of(node))
+    sums = operand.range.hull().summed(attribute(node, "kernel") ** 2)
+    if operand.bias.any() or np.abs(operand.scale - 1).max() * max(-sums.min, sums.max) > 0.25:
+        raise Refusal("its input is scaled", Cause.MIXED_SCALES)
+    shift = pool_shift(node)
+    bounds = Range.between(sums.min >> shift, sums.max >> shift)
+    return analysis.result(node, analysis.on_bases(node, operand.base)[0], bounds)
+
+
+def _summands(analysis: Analysis, node: ir.Node, may_vary_in_bias: bool) -> Integers:
+    """The input with one scale in each window."""
+    operand = analysis.integers(input_of(node))
+    moves_bias = not may_vary_in_bias and _varies_in_window(node, operand.bias)
+    if not moves_bias and not _varies_in_window(node, operand.scale):
+        return operand
+    if analysis.need(node) is Need.FLOATS:
+        raise NoRule("the scale or bias of its input varies within a window", Cause.MIXED_SCALES)
+    return on_one_scale(analysis, operand, with_bias=moves_bias)
+
+
+def _varies_in_window(node: ir.Node, parameter: np.ndarray) -> bool:
+    return not varying_axes(parameter, len(shape_of(input_of(node)))).isdisjoint(pooled_axes(node))
+
+
+def ranking(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """TopK and ArgMax give the same indices for the base, if one rising line applies along their axis."""
+    operand, values = analysis.integers(input_of(node)), node.outputs[0]
+    if node.op_type == "TopK" and (values.uses() or values.is_graph_output()):
+        raise NoRule("it returns float values")
+    rank = len(shape_of(operand.base))
+    axis = attribute(node, "axis", -1 if node.op_type == "TopK" else 0) % rank
+    moves_bias = axis in varying_axes(operand.bias, rank)
+    if moves_bias or axis in varying_axes(operand.scale, rank) or (operand.scale <= 0).any():
+        operand = on_one_scale(analysis, operand, with_bias=moves_bias)
+    if operand.base is not node.inputs[0]:
+        analysis.editor.set_input(node, 0, operand.base)
+    return analysis.result(node, values, operand.range.hull()) if node.op_type == "TopK" else []

@@ -1,0 +1,99 @@
+"""A quantizer is recognised in the other model however its levels are arranged, so that its noise does not spread."""
+
+import numpy as np
+import pytest
+
+from qonnx_ext import verify
+from tests.helpers.builder import QONNX, Graph, along, ints
+
+CHANNELS = 8
+WEIGHTS = np.random.default_rng(0).normal(size=(4, CHANNELS, 1, 1))
+SIGNS, OFFSETS = (along(np.float32(values), 1, 4) for values in ([1, -1] * 4, range(CHANNELS)))
+
+
+def reference(arrange=lambda g, x: x, weights=WEIGHTS):
+    """Half of the values meet a tie, which float noise decides. The layer then mixes them all."""
+    g = Graph()
+    x = g.op("Mul", g.op("Mul", g.input(1, CHANNELS, 8, 8, datatype="INT6"), 0.1), 3)
+    return g.model(g.op("Conv", g.quant(arrange(g, x), 0.6, bits=6), weights))
+
+
+def rounded(g, x, bias=0):
+    """As the reference, but with all ties rounded up."""
+    steps = 2 * np.arange(-31, 32)[None] - 1.0 - bias
+    return g.op("MultiThreshold", x, steps, domain=QONNX, out_dtype="INT6", out_bias=-32.0, data_layout="NCHW")
+
+
+def upsampled(g, x):
+    return g.op("Resize", x, "", [1, 1, 2, 2], mode="nearest")
+
+
+def pixels_to_channels(g, x, bias):
+    return g.op("DepthToSpace", rounded(g, g.op("SpaceToDepth", x, blocksize=2), bias), blocksize=2), WEIGHTS
+
+
+def in_two_parts(g, x, bias):
+    parts = [rounded(g, part, bias) for part in g.op("Split", x, axis=2, outputs=2)]
+    return g.op("Concat", *parts, axis=2), WEIGHTS
+
+
+def signs_and_offsets(g, x, bias):
+    steps = (
+        np.where(SIGNS.reshape(-1, 1) > 0, -1 - bias, 0 + bias) + 2 * np.arange(-31.0, 32) + 2 * OFFSETS.reshape(-1, 1)
+    )
+    settings = {"domain": QONNX, "out_dtype": "INT6", "out_bias": -32.0, "data_layout": "NCHW"}
+    levels = g.op("MultiThreshold", g.op("Mul", x, SIGNS), steps, **settings)
+    return g.op("Mul", g.op("Sum", levels, OFFSETS), SIGNS), WEIGHTS
+
+
+KEPT = [6, 0, 3, 2, 7]
+FORMS = {
+    "sub-pixel": (reference(), pixels_to_channels),
+    "in two parts": (reference(), in_two_parts),
+    "signs and offsets": (reference(), signs_and_offsets),
+    "before an upsampling": (reference(upsampled), lambda g, x, bias: (upsampled(g, rounded(g, x, bias)), WEIGHTS)),
+    "pruned and reordered": (
+        reference(weights=WEIGHTS * along(np.isin(range(CHANNELS), KEPT), 1, 4)),
+        lambda g, x, bias: (rounded(g, g.op("Gather", x, ints(*KEPT), axis=1), bias), WEIGHTS[:, KEPT]),
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_noise_is_undone_and_a_fault_is_not(form):
+    model, rewrite = FORMS[form]
+
+    def rewritten(bias):
+        g = Graph()
+        levels, weights = rewrite(g, g.input(1, CHANNELS, 8, 8, datatype="INT6"), bias)
+        return g.model(g.op("Conv", levels, weights * 0.6))
+
+    report = verify(model, rewritten(0), samples=8)
+    assert report and report.noise_flips and not report.warnings
+    assert verify(model, rewritten(1), samples=8).problems
+
+
+def test_a_quantizer_that_only_resembles_one_of_the_reference_misleads_nobody():
+    """Some values are one level lower in it, and raised again later. At a tie, that looks like noise."""
+
+    def shifted(steps):
+        g = Graph()
+        x = g.op("Mul", g.op("Mul", g.input(16, 16, datatype="INT4"), 0.1), 3)
+        levels = g.quant(g.op("Sub", x, steps * 1.2), 1.2, bits=6)
+        return g.model(g.op("Add", levels, steps * 1.2))
+
+    some = np.random.default_rng(0).random((16, 16)) < 0.1
+    assert verify(shifted(np.zeros(1)), shifted(some * 1.0), samples=8)
+
+
+def test_a_gross_fault_before_many_quantizers_is_not_put_down_to_their_noise():
+    """None of them finds its counterpart, so each may hand a whole step on to the next."""
+
+    def network(sign):
+        g = Graph()
+        x = g.op("Mul", g.input(64, 64), sign)
+        for _ in range(16):
+            x = g.quant(g.op("MatMul", x, g.normal(64, 64, size=1 / 8)), 0.0313, bits=8)
+        return g.model(g.op("Mul", x, x))
+
+    assert verify(network(1), network(np.resize([1.0, -1.0], 64)), samples=2).problems

@@ -1,0 +1,308 @@
+import copy
+import itertools
+import json
+import pickle
+import sys
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.core.onnx_exec import execute_onnx
+from qonnx.transformation.base import Transformation
+from qonnx.transformation.general import ConvertSubToAdd, GiveRandomTensorNames
+
+from benchmarks import faults, synth
+from qonnx_ext import ModelError, Streamline, VerificationError, Verified, cleanup_model, verify
+from qonnx_ext.graph.names import rename_tensors
+from qonnx_ext.verification import verify_step
+from qonnx_ext.verification.made_samples import SampleMaker, _FloatMaker
+from qonnx_ext.verification.program import Program
+from tests.helpers.builder import QONNX, Graph, ints
+from tests.helpers.checks import assert_outputs, convert, lower, run, samples, streamline
+from tests.helpers.paths import MODELS
+from tests.helpers.random_graphs import graphs
+
+
+def two_layers(**options):
+    g = Graph()
+    hidden = g.quant(g.batchnorm(g.dense(g.quant(g.input(1, 8), 0.031, bits=8), 8)), **({"scale": 0.31} | options))
+    return g.model(g.dense(hidden, 3), hidden)
+
+
+@pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
+@settings(max_examples=25)
+@given(graphs(exact=False))
+def test_the_driver_equals_execute_onnx_bit_for_bit(model):
+    for candidate in (cleanup_model(model), lower(model)):
+        program, (sample,) = Program(candidate), samples(candidate, 1)
+        trace = program.run(program.start(sample))
+        context = execute_onnx(candidate, {v.name: x for v, x in zip(candidate.graph.input, sample)}, True)
+        values = [value for node in program.nodes for value in node.outputs]
+        assert_outputs([trace[v] for v in values], [np.asarray(context[v.name]) for v in values], exact=True)
+
+
+@pytest.mark.parametrize("streamlined", [False, True])
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_a_planted_fault_is_found_and_located_after_renaming(fault, streamlined, tmp_path):
+    original = ModelWrapper(str(MODELS / "resnet_identity.onnx"))
+    converted = (streamline if streamlined else convert)(original)
+    random, given_samples = np.random.default_rng(0), samples(converted, 30)
+    right = faults.outputs(converted, given_samples)
+    plants = (faults.planted(converted, fault, random) for _ in range(20))
+    faulty, node = next(plant for plant in plants if not np.array_equal(faults.outputs(plant[0], given_samples), right))
+    faulty = faulty.transform(GiveRandomTensorNames())
+    report = verify(original, faulty)
+    assert not report and report.divergence.node == node.name
+    assert 0 < report.divergence.wrong_share <= 1 and report.divergence.largest_error > 0
+    assert node.name in str(report) and json.loads(json.dumps(report.to_dict()))["divergence"]["node"] == node.name
+    report.save_failing_input(tmp_path / "failing")
+    assert not verify(original, faulty, tmp_path / "failing")
+    assert verify(original, converted, tmp_path / "failing")
+
+
+def test_a_part_of_a_split_layer_is_not_blamed_for_a_later_fault():
+    g = Graph()
+    branches = [g.quant(g.input(1, 6), scale) for scale in (0.3137, 0.2411)]
+    model = g.model(g.quant(g.dense(g.op("Concat", *branches, axis=1), 4), 0.31))
+    faulty = streamline(model)
+    assert len(faulty.get_nodes_by_op_type("MatMul")) == 2
+    last = faulty.get_nodes_by_op_type("MultiThreshold")[-1]
+    thresholds = faulty.get_initializer(last.input[1]).copy()
+    thresholds[0, 7] = thresholds[0, 8]
+    faulty.set_initializer(last.input[1], thresholds)
+    assert verify(model, faulty).divergence.node == last.name
+
+
+def test_a_layer_is_not_blamed_for_an_earlier_fault_that_other_samples_reach():
+    def rounding(mode):
+        g = Graph()
+        x = g.quant(g.input(1, 8), 0.25, mode=mode)
+        return g.model(g.quant(g.op("MatMul", x, g.weights(8, 16, scale=0.25)), 0.125, bits=8, mode=mode))
+
+    faulty, on_levels = streamline(rounding("HALF_UP")), np.arange(-4, 4)[None] / 4
+    blamed = verify(rounding("ROUND"), faulty, on_levels).divergence.node
+    assert blamed == faulty.get_nodes_by_op_type("MultiThreshold")[1].name
+
+
+@pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
+def test_a_quantizer_of_an_empty_tensor():
+    g = Graph()
+    x = g.input(1, 4)
+    model = g.model(g.op("Concat", g.quant(x), g.quant(g.op("Slice", x, ints(2), ints(2), ints(1))), axis=1))
+    assert verify(model, streamline(model), samples=8)
+
+
+def test_every_output_counts():
+    model = two_layers()
+    changed = copy.deepcopy(model)
+    changed.graph.node.append(
+        changed.graph.node[0].__class__(op_type="Neg", input=[model.graph.output[1].name], output=["negated"])
+    )
+    changed.graph.output[1].name = "negated"
+    assert verify(model, changed).divergence.op_type == "Neg"
+
+
+def test_outputs_match_by_name_before_position():
+    model = two_layers()
+    swapped = copy.deepcopy(model)
+    swapped.graph.output.reverse()
+    assert verify(model, swapped)
+    del swapped.graph.output[0]
+    assert "outputs" in verify(model, swapped).problems[0]
+
+
+@pytest.mark.parametrize(("scale", "equivalent"), [(0.25, False), (0.3, True)], ids=["exact ties", "noisy ties"])
+def test_only_exact_ties_must_match(scale, equivalent):
+    def halving(mode):
+        g = Graph()
+        return g.model(g.quant(g.op("Add", *(g.quant(g.input(1, 32), scale) for _ in "ab")), 2 * scale, mode=mode))
+
+    g = Graph()
+    x = g.op("Add", *(g.quant(g.input(1, 32), scale) for _ in "ab"))
+    thresholds = (np.arange(-8, 7)[None] + 0.5) * 2 * scale
+    half_up = g.model(
+        g.op("Mul", g.op("MultiThreshold", x, thresholds, domain=QONNX, out_dtype="INT4", out_bias=-8.0), 2 * scale)
+    )
+    report = verify(halving("ROUND"), half_up)
+    assert report.equivalent == equivalent
+    assert (report.noise_flips > 0) == equivalent
+
+
+def test_noise_does_not_cascade_through_a_deep_network():
+    model = ModelWrapper(synth.mlp(12))
+    for node in model.get_nodes_by_op_type("Quant")[:1]:
+        node.input[1] = "scale"
+        model.set_initializer("scale", np.float32(0.3))
+    nudged = copy.deepcopy(model)
+    nudged.set_initializer("scale", np.nextafter(np.float32(0.3), np.float32(1)))
+    report = verify(model, streamline(nudged), samples=16)
+    assert report and report.noise_flips
+
+
+def test_a_lost_epsilon_shows_on_quiet_samples():
+    def normalized(epsilon):
+        g = Graph()
+        x = g.input(1, 8)
+        return g.model(
+            g.quant(g.op("Div", x, g.op("Sqrt", g.op("Add", g.op("ReduceMean", g.op("Mul", x, x)), epsilon))))
+        )
+
+    assert not verify(normalized(1e-5), normalized(0))
+
+
+def test_a_tensor_without_a_producer_is_not_taken_for_zeros():
+    broken = two_layers()
+    broken.graph.node[-1].input[0] = "gone"
+    assert "'gone', which nothing produces" in verify(two_layers(), broken).problems[0]
+    with pytest.raises(ModelError, match="nothing produces"):
+        verify(broken, two_layers())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.graph.node.reverse(), "comes before the producer"),
+        (lambda model: model.set_tensor_shape(model.graph.node[0].output[0], [8, 1]), "declared with shape"),
+        (
+            lambda model: model.set_tensor_datatype(
+                model.graph.node[0].output[0], model.get_tensor_datatype(model.graph.node[1].input[1])
+            ),
+            "annotated INT",
+        ),
+    ],
+)
+def test_order_shapes_and_annotations_must_be_true(spoil, message):
+    result = streamline(two_layers())
+    spoil(result)
+    assert message in verify(two_layers(), result).problems[0]
+    assert verify(result, result)
+
+
+def made(model, count=64, seed=0):
+    program = Program(model)
+    make = SampleMaker(program, seed)
+    return np.stack([make()[0] for _ in range(count)])
+
+
+@pytest.mark.parametrize("scale", [2.0**-12, 0.25, 512.0])
+def test_made_samples_span_the_first_quantizer_and_hit_its_ties(scale):
+    g = Graph()
+    steps = made(g.model(g.quant(g.op("Transpose", g.op("Mul", g.input(4, 8), 2)), scale))) * 2 / scale
+    assert set(np.clip(np.rint(steps), -8, 7).ravel()) == set(range(-8, 8))
+    assert (steps % 1 == 0.5).sum() > 50 and (np.abs(steps).max(axis=(1, 2)) < 0.5).any()
+
+
+def test_made_samples_respect_datatypes_indices_and_the_seed():
+    g = Graph()
+    assert set(made(g.model(g.op("Relu", g.input(1, 16, datatype="BIPOLAR")))).ravel()) == {-1, 1}
+    g = Graph()
+    model = g.model(g.op("Gather", g.weights(7, 2), g.op("Flatten", g.input(2, 4, dtype=np.int64))))
+    assert set(made(model).ravel()) == set(range(7))
+    assert (made(model) == made(model)).all() and (made(model) != made(model, seed=1)).any()
+
+
+def test_outputs_that_ignore_the_samples_earn_a_warning():
+    model = two_layers(scale=1000)
+    assert "hardly depend" in verify(model, model).warnings[0]
+
+
+@pytest.mark.parametrize(("shape", "count"), [((8,), 1), ((1, 8), 1), ((5, 8), 5), ((5, 1, 8), 5)])
+@pytest.mark.parametrize("form", ["array", "dict", "npy", "npz", "npz by position"])
+def test_user_data_in_every_form(tmp_path, shape, count, form):
+    data = np.random.default_rng(0).normal(size=shape)
+    np.save(tmp_path / "npy.npy", data)
+    np.savez(tmp_path / "npz.npz", x0=data.astype(np.float32), labels=np.arange(3))
+    np.savez(tmp_path / "npz by position.npz", data)
+    inputs = {"array": data, "dict": {"x0": data}}.get(form, tmp_path / f"{form}.{form[:3]}")
+    report = verify(two_layers(), streamline(two_layers()), inputs)
+    assert (report.equivalent, report.samples) == (True, count)
+
+
+def test_bad_user_data_is_refused_and_never_unpickled(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
+    (tmp_path / "pickle.npy").write_bytes(pickle.dumps(np.zeros((1, 8))))
+    cases = [
+        (tmp_path / "objects.npy", "pickle"),
+        (tmp_path / "pickle.npy", "pickle"),
+        (tmp_path / "absent.npy", "cannot read"),
+    ]
+    for inputs, message in [
+        *cases,
+        (np.zeros((2, 4)), r"shape \[2, 4\]"),
+        (np.full(8, np.nan), "finite"),
+        ({"a": 1, "b": 2}, "inputs are"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            verify(two_layers(), two_layers(), inputs)
+
+
+class DropBatchNorm(Transformation):
+    def apply(self, model):
+        (node,) = model.get_nodes_by_op_type("BatchNormalization")
+        node.op_type = "Identity"
+        del node.input[1:]
+        return model, False
+
+
+def test_verified_wraps_any_transformation():
+    model = two_layers()
+    result = convert(model).transform(Verified(ConvertSubToAdd())).transform(Verified(Streamline()))
+    assert_outputs(run(result, samples(model)[0]), run(model, samples(model)[0]))
+    with pytest.raises(VerificationError, match="DropBatchNorm is NOT equivalent") as caught:
+        model.transform(Verified(DropBatchNorm()))
+    assert caught.value.report.divergence.node == "quant4"
+
+
+def test_a_build_folder_is_walked_to_the_first_wrong_step(tmp_path):
+    folder = tmp_path / "intermediate_models"
+    folder.mkdir()
+    wrong = streamline(two_layers(scale=0.32))
+    for step, model in (("convert_to_hw", wrong), ("streamline", wrong), ("qonnx_to_finn", convert(two_layers()))):
+        model.save(str(folder / f"step_{step}.onnx"))
+    report = verify(two_layers(), tmp_path)
+    assert (report.equivalent, report.step) == (False, "step_streamline")
+
+
+def test_a_long_run_shows_progress_on_a_terminal_only(monkeypatch, capsys):
+    monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
+    verify(two_layers(), two_layers(), samples=12)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    verify(two_layers(), two_layers(), samples=12)
+    assert "sample 12 of 12" in capsys.readouterr().err
+
+
+def test_samples_for_an_input_with_more_positions_than_float32_counts(monkeypatch):
+    g = Graph()
+    program = Program(g.model(g.bipolar(g.input(1, 2**24 + 4))))
+    monkeypatch.setattr(_FloatMaker, "_spanning_size", lambda *_: 1.0)  # only to save time
+    at_steps = _FloatMaker(program, program.inputs[0], np.random.default_rng(0))(1)
+    assert at_steps.shape == (1, 2**24 + 4)
+
+
+def difference_of(names):
+    g = Graph()
+    model = g.model(g.op("Sub", g.input(1, 4), g.input(1, 4)))
+    rename_tensors(model.graph, dict(zip([value.name for value in model.graph.input], names)))
+    return model
+
+
+def test_finns_names_only_count_positions():
+    assert verify(difference_of(["global_in_1", "global_in"]), difference_of(["global_in", "global_in_1"]))
+    assert not verify(difference_of("ab"), difference_of("ba"))
+    assert verify_step(difference_of("ab"), difference_of("ba"))
+
+
+def test_the_report_gives_output_error_and_top1_agreement():
+    def scaled(factor, shape=(1, 4)):
+        g = Graph()
+        return g.model(g.op("Mul", g.input(*shape), factor))
+
+    same, larger, negated = (verify(scaled(1), scaled(factor)) for factor in (1, 1.25, -1))
+    assert (same.output_error, same.top1_agreement) == (0, 1)
+    assert (larger.output_error, larger.top1_agreement) == (pytest.approx(0.25), 1)
+    assert (negated.to_dict()["output_error"], negated.to_dict()["top1_agreement"]) == (2, 0)
+    assert "output error 0.25 (relative RMS), top-1 agreement 100.0%" in str(larger)
+    assert verify(scaled(1, (1, 2, 4, 4)), scaled(1, (1, 2, 4, 4))).top1_agreement is None
