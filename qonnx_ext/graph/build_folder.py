@@ -1,0 +1,34 @@
+"""The names of all files in a build folder, FINN's and ours, relative to that folder."""
+
+MODEL = "model.onnx"
+CONFIGURATION = "dataflow_build_config.json"
+
+# Ours
+PAGE = "report.html"
+CONSOLE_LOG = "console.log"
+HOST_CONSTANTS = "host_constants.npz"
+LEDGER = ".qonnx_ext_files.json"
+LOCK = ".qonnx_ext.lock"
+
+# FINN's
+FINN_LOG = "build_dataflow.log"
+SPECIALIZATION_TEMPLATE = "template_specialize_layers_config.json"
+AUTO_FOLDING = "auto_folding_config.json"  # finn-plus keeps it among the REPORTS
+REPORTS = "report"
+APPROXIMATION = f"{REPORTS}/approximation.json"
+INTERMEDIATE_MODELS = "intermediate_models"
+PARENT_MODEL = f"{INTERMEDIATE_MODELS}/dataflow_parent.onnx"
+PARTITIONS = f"{INTERMEDIATE_MODELS}/supported_op_partitions"
+PARTITION = f"{PARTITIONS}/partition_0.onnx"
+STITCHED_IP = "stitched_ip"
+DEPLOYMENT = "deploy"
+
+
+def model_after(step: str) -> str:
+    """Name the file in which FINN saves the result of a build step."""
+    return f"{INTERMEDIATE_MODELS}/{step}.onnx"
+
+
+def estimate_report(topic: str) -> str:
+    """Name one of FINN's estimates, such as that of `layer_cycles`."""
+    return f"{REPORTS}/estimate_{topic}.json"
