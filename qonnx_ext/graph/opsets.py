@@ -49,6 +49,11 @@ _MOVES = {
 _OPSET_OF_INSERTED_TOPK = 11
 
 
+def takes_settings_as_inputs(op_type: str, opset: int) -> bool:
+    """Tell whether the operator's settings, such as a Slice's `starts`, are inputs at this opset, or attributes."""
+    return op_type in _MOVES and opset >= _MOVES[op_type].opset
+
+
 def respell_for_opset(editor: Editor) -> None:
     """A valid model stays as it is."""
     if editor.opset < _OPSET_OF_INSERTED_TOPK and any(map(_is_inserted_topk, editor.graph)):
@@ -61,8 +66,8 @@ def respell_for_opset(editor: Editor) -> None:
     for node in editor.nodes(*_MOVES, "Resize", "BatchNormalization", "MaxPool"):
         if node.domain:
             continue
-        if (move := _MOVES.get(node.op_type)) is not None and editor.opset >= move.opset:
-            _attributes_to_inputs(editor, node, move)
+        if takes_settings_as_inputs(node.op_type, editor.opset):
+            _attributes_to_inputs(editor, node, _MOVES[node.op_type])
         if is_op(node, "Upsample", "Resize") and len(node.inputs) == 2 and editor.opset >= 10:
             _to_current_resize(editor, node)
         elif is_op(node, "BatchNormalization") and editor.opset >= 9 and _integer(node, "spatial") == 1:

@@ -95,6 +95,12 @@ def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.op_type in op_types and node.domain in ("", QONNX_DOMAIN)
 
 
+def opset_of(node: ir.Node, domain: str = "") -> int:
+    """Return the version of this domain that the node's model imports."""
+    assert node.graph is not None
+    return node.graph.opset_imports[domain]
+
+
 def is_finn_layer(node: ir.Node) -> bool:
     return attribute(node, "backend") == HARDWARE_BACKEND
 

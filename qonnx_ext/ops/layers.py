@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.values import attribute, input_of, shape_of
 from qonnx_ext.ops.arrays import along, shrink
-from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.ranges import Range, weighted_sum_range
 from qonnx_ext.ops.traits import Trait, operators
 
 LAYERS = operators(Trait.LAYER)
@@ -49,10 +49,6 @@ class Layer:
         """For each output channel, given grouped weights. It also holds for padding and for partial sums."""
         channels = tuple(self.channels if axis == self.channel_axis else 1 for axis in range(self.rank))
         terms = inputs.merged_to(channels).with_zero()
-        ones = np.ones(self.channels)
-        low, high = ((ones * end.reshape(-1)).reshape(self.groups, -1, 1) for end in (terms.low, terms.high))
-        positive = np.einsum("goit->goi", np.maximum(view, 0), dtype=np.float64)
-        negative = np.einsum("goit->goi", view, dtype=np.float64) - positive
-        lowest, highest = positive @ low + negative @ high, positive @ high + negative @ low
-        bounds = Range(self.per_channel(lowest), self.per_channel(highest))
+        sums = weighted_sum_range(view, terms)
+        bounds = Range(self.per_channel(sums.low), self.per_channel(sums.high))
         return bounds.with_rounding_of(view.shape[2] * view.shape[3])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx import helper
 
 from qonnx_ext.errors import ModelError
@@ -16,7 +17,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import QONNX_DOMAIN, Shape, attribute, constant_of, input_of, set_datatype, shape_of
-from qonnx_ext.ops.ranges import Range, float32_ceiling
+from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range, float32_ceiling
 from qonnx_ext.ops.runtime import custom_op
 
 _LAYOUTS = {(2, 1): "", (3, 1): "NCW", (3, 2): "NWC", (4, 1): "NCHW", (4, 3): "NHWC"}
@@ -61,41 +62,86 @@ class Channels:
 
 
 @dataclass(frozen=True, eq=False)
-class Staircase:
-    """`lowest + count(x >= thresholds)`, or -1 and 1 if bipolar. Thresholds are `[channels, steps]`, ascending."""
+class ThresholdTable:
+    """What a MultiThreshold or a Thresholding layer computes: `lowest + count(x >= thresholds)`.
+
+    A bipolar table gives -1 and 1 instead. Thresholds are `[channels, steps]` or `[1, steps]`, and ascend.
+    """
 
     thresholds: np.ndarray
     lowest: int
     channels: Channels
     bipolar: bool = False
 
+    @classmethod
+    def of_vectors(cls, thresholds: np.ndarray, lowest: int) -> ThresholdTable:
+        """Make the table of a hardware layer, whose input is a vector of channels."""
+        rows = len(thresholds)
+        return cls(thresholds, lowest, Channels((rows,), range(1 if rows > 1 else 0)))
+
+    @property
+    def steps(self) -> int:
+        return self.thresholds.shape[1]
+
+    def level(self, x: ArrayLike) -> np.ndarray:
+        """Return each channel's output, for one input in all or one for each channel."""
+        count = (self.thresholds <= np.reshape(x, (-1, 1))).sum(axis=1)
+        return self.lowest + (2 * count if self.bipolar else count)
+
     def levels(self, inputs: Range | None) -> Range:
-        """The levels that these inputs reach. None stands for any finite float."""
+        """Return one range for the outputs of all channels. None stands for any finite float."""
         if self.bipolar:
             return Range.between(-1, 1, bipolar=True)
-        low, high = (-np.inf, np.finfo(np.float32).max) if inputs is None else (inputs.min, inputs.max)
+        low, high = (-np.inf, LARGEST_FLOAT) if inputs is None else (inputs.min, inputs.max)
         reached = [(self.thresholds <= bound).sum(axis=1) for bound in (low, high)]
         return Range.between(self.lowest + reached[0].min(), self.lowest + reached[1].max())
 
     def levels_of_each(self, inputs: Range | None) -> Range:
-        """Like `levels`, but for each channel. The inputs' bounds must broadcast to `channels.shape`."""
+        """Return the range of each channel's outputs. The inputs' bounds must broadcast to `channels.shape`."""
         if self.bipolar:
             return self.levels(inputs)
-        ends = inputs or Range(np.array(-np.inf), np.array(np.finfo(np.float32).max))
+        ends = inputs or Range(np.array(-np.inf), np.array(LARGEST_FLOAT))
         if len(self.thresholds) == 1:
             low, high = (np.searchsorted(self.thresholds[0], end, side="right") for end in (ends.low, ends.high))
-        else:
-            rows, shape = self.channels.ranges(ends), self.channels.parameter_shape
-            low, high = ((self.thresholds <= end).sum(axis=1).reshape(shape) for end in (rows.low, rows.high))
-        return Range.between(self.lowest + low, self.lowest + high)
+            return Range.between(self.lowest + low, self.lowest + high)
+        rows, shape = self.channels.ranges(ends), self.channels.parameter_shape
+        return Range.between(self.level(rows.low).reshape(shape), self.level(rows.high).reshape(shape))
 
-    def spread_over(self, channels: Channels) -> Staircase:
+    def filled(self, outputs: Range) -> ThresholdTable:
+        """Add thresholds that are always or never reached, until there is a step for each of these outputs."""
+        added = (self.lowest - outputs.min, outputs.max - self.lowest - self.steps)
+        always, never = (np.full((len(self.thresholds), count), np.inf, np.float32) for count in added)
+        thresholds = np.hstack([-always, self.thresholds, never])
+        return replace(self, thresholds=thresholds, lowest=outputs.min)
+
+    def for_integers(self, inputs: Range) -> ThresholdTable:
+        """Make the thresholds whole numbers that float32 holds, and no further out than these inputs need."""
+        low, high = np.float32(-float32_ceiling(-inputs.min)), np.float32(float32_ceiling(inputs.max + 1))
+        return replace(self, thresholds=np.ceil(self.thresholds).clip(low, high) + np.float32(0))
+
+    def for_floats(self) -> ThresholdTable:
+        """Make the thresholds finite, since HLS cannot spell infinity.
+
+        A threshold of 0 becomes -0, since the RTL comparator ranks an input of -0 below +0.
+        """
+        finite = self.thresholds.clip(-LARGEST_FLOAT, LARGEST_FLOAT)
+        return replace(self, thresholds=np.where(finite == 0, np.float32(-0.0), finite))
+
+    def range_of_difference(self, other: ThresholdTable, inputs: Range) -> Range:
+        """Return the range of `self(x) - other(x)` in each channel. An activation such as SiLU is quantized so."""
+        channels = max(self.channels, other.channels, key=lambda found: found.count)
+        rows = channels.ranges(inputs)
+        low, high = difference_of_counts(self.thresholds, other.thresholds, rows.low, rows.high)
+        offset, shape = self.lowest - other.lowest, channels.parameter_shape
+        return Range.between((low + offset).reshape(shape), (high + offset).reshape(shape))
+
+    def spread_over(self, channels: Channels) -> ThresholdTable:
         """With a row for each of these channels, whose axes include its own."""
         channels.require_room_for(self.thresholds.shape[1])
         rows = channels.flatten(np.arange(self.channels.count).reshape(self.channels.parameter_shape))
         return replace(self, thresholds=self.thresholds[rows], channels=channels)
 
-    def trimmed_to(self, inputs: Range) -> Staircase:
+    def trimmed_to(self, inputs: Range) -> ThresholdTable:
         """The same function of these integers, in one row if one serves all channels.
 
         A threshold that a channel always or never reaches is infinite.
@@ -113,7 +159,7 @@ class Staircase:
         return replace(self, thresholds=whole)
 
 
-def read_staircase(node: ir.Node) -> tuple[Staircase, float, float]:
+def read_table(node: ir.Node) -> tuple[ThresholdTable, float, float]:
     """The node's levels, and the scale and bias that turn them into its output."""
     thresholds, shape = constant_of(input_of(node, 1)), shape_of(input_of(node))
     if thresholds is None:
@@ -125,23 +171,19 @@ def read_staircase(node: ir.Node) -> tuple[Staircase, float, float]:
     channels = Channels.covering(shape, {axis} if len(thresholds) > 1 else set())
     scale, bias = attribute(node, "out_scale", 1.0), attribute(node, "out_bias", 0.0)
     if (scale, bias, thresholds.shape[1]) == (2, -1, 1):
-        return Staircase(thresholds, -1, channels, bipolar=True), 1.0, 0.0
+        return ThresholdTable(thresholds, -1, channels, bipolar=True), 1.0, 0.0
     if scale == 1 and float(bias).is_integer() and abs(bias) <= thresholds.shape[1] * 2 + 2:
-        return Staircase(thresholds, int(bias), channels), 1.0, 0.0
-    return Staircase(thresholds, 0, channels), scale, bias
+        return ThresholdTable(thresholds, int(bias), channels), 1.0, 0.0
+    return ThresholdTable(thresholds, 0, channels), scale, bias
 
 
-def difference_of_staircases(rising: ir.Node, falling: ir.Node, inputs: Range) -> Range | None:
+def difference_of_multithresholds(rising: ir.Node, falling: ir.Node, inputs: Range) -> Range | None:
     """The range of the difference of two MultiThresholds that count steps of the same integers."""
-    (up, *up_scaling), (down, *down_scaling) = read_staircase(rising), read_staircase(falling)
+    (up, *up_scaling), (down, *down_scaling) = read_table(rising), read_table(falling)
     same_channels = up.channels == down.channels or 1 in (up.channels.count, down.channels.count)
     if not same_channels or not up_scaling == down_scaling == [1, 0] or up.bipolar or down.bipolar:
         return None
-    channels = max(up.channels, down.channels, key=lambda found: found.count)
-    rows = channels.ranges(inputs)
-    low, high = difference_of_counts(up.thresholds, down.thresholds, rows.low, rows.high)
-    offset, shape = up.lowest - down.lowest, channels.parameter_shape
-    return Range.between((low + offset).reshape(shape), (high + offset).reshape(shape))
+    return up.range_of_difference(down, inputs)
 
 
 def difference_of_counts(
@@ -168,31 +210,33 @@ def channel_axis(node: ir.Node) -> int:
     return layout.index("C") if "C" in layout and len(layout) == rank else 1
 
 
-def add_staircase(editor: Editor, source: ir.Value, stairs: Staircase, inputs: Range | None, axis: int) -> ir.Value:
-    """A MultiThreshold with the smallest output type. `axis` is named as the channel axis if none is needed."""
-    return _add(editor, source, stairs, inputs and inputs.hull(), axis)
-
-
-def add_trimmed_staircase(
-    editor: Editor, source: ir.Value, stairs: Staircase, inputs: Range | None, axis: int
+def add_multithreshold(
+    editor: Editor, source: ir.Value, table: ThresholdTable, inputs: Range | None, axis: int
 ) -> ir.Value:
-    """Like `add_staircase`, but right only for the inputs that each channel can get, which makes it smaller."""
-    return _add(editor, source, stairs if inputs is None else stairs.trimmed_to(inputs), inputs, axis)
+    """A MultiThreshold with the smallest output type. `axis` is named as the channel axis if none is needed."""
+    return _add(editor, source, table, inputs and inputs.hull(), axis)
 
 
-def _add(editor: Editor, source: ir.Value, stairs: Staircase, inputs: Range | None, axis: int) -> ir.Value:
-    levels = stairs.levels(inputs)
-    thresholds, lowest = (stairs.thresholds, -1) if stairs.bipolar else _fill_datatype(stairs, levels)
+def add_trimmed_multithreshold(
+    editor: Editor, source: ir.Value, table: ThresholdTable, inputs: Range | None, axis: int
+) -> ir.Value:
+    """Add a smaller MultiThreshold, which is right only for the inputs that each channel can get."""
+    return _add(editor, source, table if inputs is None else table.trimmed_to(inputs), inputs, axis)
+
+
+def _add(editor: Editor, source: ir.Value, table: ThresholdTable, inputs: Range | None, axis: int) -> ir.Value:
+    levels = table.levels(inputs)
+    thresholds, lowest = (table.thresholds, -1) if table.bipolar else _fill_datatype(table, levels)
     datatype = None
     if inputs is not None:
-        rows = stairs.channels.ranges(inputs)
+        rows = table.channels.ranges(inputs)
         thresholds = float32_ceiling(thresholds).clip(-float32_ceiling(-rows.low), float32_ceiling(rows.high + 1))
         datatype = Range.between(thresholds.min(), thresholds.max()).datatype
-    shape, channels = shape_of(source), stairs.channels
+    shape, channels = shape_of(source), table.channels
     if len(thresholds) > 1 and (thresholds == thresholds[0]).all():
         thresholds, channels = thresholds[:1], Channels.covering(shape, set())
     view, layout = _view(channels, axis)
-    attributes = {"out_dtype": levels.datatype, "out_bias": float(lowest), "out_scale": 2.0 if stairs.bipolar else 1.0}
+    attributes = {"out_dtype": levels.datatype, "out_bias": float(lowest), "out_scale": 2.0 if table.bipolar else 1.0}
     inputs_ = [_annotated(editor.reshape(source, view), source, inputs), editor.constant(thresholds, datatype=datatype)]
     output = editor.add("MultiThreshold", inputs_, None, None, QONNX_DOMAIN, data_layout=layout or None, **attributes)
     set_datatype(output, levels.datatype)
@@ -205,7 +249,7 @@ def _annotated(value: ir.Value, source: ir.Value, bounds: Range | None) -> ir.Va
     return value
 
 
-def _fill_datatype(stairs: Staircase, levels: Range) -> tuple[np.ndarray, int]:
+def _fill_datatype(table: ThresholdTable, levels: Range) -> tuple[np.ndarray, int]:
     """Hardware wants one step per value of the output type, or one fewer: drop unused steps, then pad."""
     full = Range.of_datatype(levels.datatype)
     assert full is not None
@@ -214,10 +258,9 @@ def _fill_datatype(stairs: Staircase, levels: Range) -> tuple[np.ndarray, int]:
         lowest += 1
     if full.min == 0 and 1 < levels.max == full.max - 1:  # a narrow unsigned one
         highest -= 1
-    used = stairs.thresholds[:, levels.min - stairs.lowest : levels.max - stairs.lowest]
-    stairs.channels.require_room_for(highest - lowest)
-    always, never = (np.full((len(used), n), np.inf, used.dtype) for n in (levels.min - lowest, highest - levels.max))
-    return np.concatenate([-always, used, never], axis=1), lowest
+    table.channels.require_room_for(highest - lowest)
+    used = table.thresholds[:, levels.min - table.lowest : levels.max - table.lowest]
+    return replace(table, thresholds=used, lowest=levels.min).filled(Range.between(lowest, highest)).thresholds, lowest
 
 
 def _view(channels: Channels, preferred_axis: int) -> tuple[Shape, str]:
@@ -248,3 +291,8 @@ def _executed_axis(rank: int, layout: str) -> int | None:
     except Exception:  # each version refuses in its own way
         return None
     return int(np.argmax(np.argwhere(context["y"])[0]))
+
+
+read_staircase = read_table
+Staircase = ThresholdTable
+add_staircase = add_multithreshold

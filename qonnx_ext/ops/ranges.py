@@ -15,6 +15,7 @@ from qonnx_ext.ops.arrays import is_whole, shrink, with_rank
 
 FLOAT_BITS = 32
 EXACT_IN_FLOAT32 = 2**24
+LARGEST_FLOAT = np.finfo(np.float32).max
 MAX_INTEGER = 2**47  # bounds are kept in float64, which must hold them and their differences exactly
 
 
@@ -138,6 +139,21 @@ class Range:
     def __mul__(self, other: Range) -> Range:
         corners = np.broadcast_arrays(*(a * b for a in (self.low, self.high) for b in (other.low, other.high)))
         return Range.between(np.min(corners, axis=0), np.max(corners, axis=0), self.bipolar and other.bipolar)
+
+
+def weighted_sum_range(weights: np.ndarray, inputs: Range) -> Range:
+    """Return the exact range of each output of a layer, as vectors with one bound for each output channel.
+
+    `weights` is `[group, output, input, tap]`. `inputs` has one bound in all, or one for each input channel.
+    """
+    groups, _, inputs_per_group, _ = weights.shape
+    low, high = (
+        np.broadcast_to(end.reshape(-1), groups * inputs_per_group).reshape(groups, -1, 1)
+        for end in (inputs.low, inputs.high)
+    )
+    positive = np.einsum("goit->goi", np.maximum(weights, 0), dtype=np.float64)
+    negative = np.einsum("goit->goi", weights, dtype=np.float64) - positive
+    return Range((positive @ low + negative @ high).reshape(-1), (positive @ high + negative @ low).reshape(-1))
 
 
 def declared_range(value: ir.Value) -> Range | None:

@@ -16,7 +16,7 @@ from qonnx.custom_op import registry
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import constant_of, inputs_of
+from qonnx_ext.graph.values import constant_of, inputs_of, opset_of
 from qonnx_ext.ops.qoperators import QOPERATORS, with_all_inputs
 
 Kernel = Callable[[Sequence[np.ndarray | None]], list[np.ndarray]]
@@ -48,9 +48,8 @@ def run_custom_op(node: ir.Node) -> np.ndarray:
 
 def version_of(node: ir.Node) -> int:
     """Before qonnx had versions of custom operators, it gave them the default opset to run their inner nodes with."""
-    assert node.graph is not None
     is_versioned = node.domain in ONNXRUNTIME_DOMAINS or hasattr(registry, "get_supported_versions")
-    return node.graph.opset_imports[node.domain if is_versioned else ""]
+    return opset_of(node, node.domain if is_versioned else "")
 
 
 def kernel_of(node: ir.Node) -> Kernel:
@@ -73,11 +72,10 @@ def kernel_of(node: ir.Node) -> Kernel:
 
 def outputs_by_onnxruntime(node: ir.Node) -> list[tuple[ir.TypeProtocol | None, ir.Shape | None]]:
     """Types and shapes for an operator of onnxruntime's own domains, with None for what it cannot tell."""
-    assert node.graph is not None
     inputs = [ir.serde.serialize_value(value) for value in dict.fromkeys(inputs_of(node))]
     outputs = [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name]
     graph = helper.make_graph([with_all_inputs(node)], "node", inputs, outputs)
-    opsets = {"": min(node.graph.opset_imports[""], newest_runnable_opset()), node.domain: version_of(node)}
+    opsets = {"": min(opset_of(node), newest_runnable_opset()), node.domain: version_of(node)}
     try:
         found = {output.name: output for output in start_session(graph, opsets).get_outputs()}
     except Exception as error:  # it has no kernel for the CPU, or none for these inputs

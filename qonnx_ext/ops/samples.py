@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, inputs_of, is_op, optional_input, shape_of
+from qonnx_ext.ops.builders import normalized_axes
 from qonnx_ext.ops.movement import permutation, resize_scales
 from qonnx_ext.ops.multithreshold import channel_axis
 from qonnx_ext.ops.qdq import is_qdq
@@ -110,11 +111,9 @@ def _working_axes(node: ir.Node, rank: int) -> set[int]:
 
 
 def _along_axis(node: ir.Node, rank: int) -> set[int]:
-    assert node.graph is not None
-    if node.op_type.endswith("max") and node.graph.opset_imports[""] < 13:  # Softmax and its kin then flattened
-        return set(range(attribute(node, "axis", 1) % rank, rank))
-    axis = attribute(node, "axis", 0 if node.op_type in _FIRST_AXIS_BY_DEFAULT else -1) % rank
-    return set(range(axis, rank)) if is_op(node, "LayerNormalization", "RMSNormalization") else {axis}
+    if is_op(node, "Softmax", "LogSoftmax", "Hardmax", "LayerNormalization", "RMSNormalization"):
+        return set(normalized_axes(node))
+    return {attribute(node, "axis", 0 if node.op_type in _FIRST_AXIS_BY_DEFAULT else -1) % rank}
 
 
 def _axes_gained(node: ir.Node, working_axes: set[int], batch_axis: int) -> int:

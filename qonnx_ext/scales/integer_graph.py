@@ -11,7 +11,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import input_of, produced_by, shape_of
 from qonnx_ext.ops.arrays import shrink
-from qonnx_ext.ops.multithreshold import difference_of_staircases
+from qonnx_ext.ops.multithreshold import difference_of_multithresholds
 from qonnx_ext.ops.ranges import MAX_INTEGER, Range
 from qonnx_ext.scales.form import Form, Integers
 
@@ -88,7 +88,7 @@ class IntegerGraph:
         source = self.forms.get(input_of(rising))
         if source is None or source.range is None or source.base is not input_of(rising):
             return bounds
-        exact = difference_of_staircases(rising, falling, source.range) or bounds
+        exact = difference_of_multithresholds(rising, falling, source.range) or bounds
         return Range.between(np.maximum(exact.low, bounds.low), np.minimum(exact.high, bounds.high))
 
 

@@ -8,12 +8,11 @@ import numpy as np
 
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.ops.arrays import shrink
-from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range
 from qonnx_ext.scales.expression import Expression, Interval
 
 Predicate = Callable[[np.ndarray], np.ndarray]
 
-LARGEST_FLOAT = np.finfo(np.float32).max
 _LARGEST_KEY = int(LARGEST_FLOAT.view(np.int32))
 _PROBES_PER_CALL = 2048  # below this, numpy's time goes into the call and not into the elements
 _MAX_OPEN_INTERVALS = 2**22

@@ -12,7 +12,7 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import input_of, inputs_of, is_constant, produced_by, shape_of, static_shape
 from qonnx_ext.ops import elementwise
 from qonnx_ext.ops.arrays import shrink, varying_axes
-from qonnx_ext.ops.multithreshold import Channels, Staircase, add_staircase
+from qonnx_ext.ops.multithreshold import Channels, ThresholdTable, add_multithreshold
 from qonnx_ext.ops.quantizers import Quantizer, is_integer_quantizer, read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.search import first_reaching
@@ -68,8 +68,8 @@ def _thresholded(editor: Editor, quantizer: Quantizer, levels: Range, gap: float
     if gap:  # a float sum that should be 0 comes out as noise of either sign, so a step at 0 moves into the gap
         is_at_zero = np.abs(found) < np.finfo(np.float32).tiny
         found = np.where(is_at_zero, np.where(found > 0, gap / 2, -gap / 2), found).astype(found.dtype)
-    stairs = Staircase(np.sort(found.reshape(len(targets), -1).T, axis=1), levels.min, channels, levels.bipolar)
-    result = add_staircase(editor, source, stairs, None, _likely_channel_axis(source))
+    table = ThresholdTable(np.sort(found.reshape(len(targets), -1).T, axis=1), levels.min, channels, levels.bipolar)
+    result = add_multithreshold(editor, source, table, None, _likely_channel_axis(source))
     zero_point = shrink(np.where(falls, ends - quantizer.zero_point, quantizer.zero_point))
     scale = shrink(np.where(falls, -quantizer.scale, quantizer.scale))
     if zero_point.any():

@@ -12,8 +12,9 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import attribute, input_of, is_op, shape_of, values_read
 from qonnx_ext.ops.arrays import along, is_whole
+from qonnx_ext.ops.builders import add_nearest_resize, resize_coordinate_mode
 from qonnx_ext.ops.layers import LAYERS_AND_GEMM
-from qonnx_ext.ops.layouts import add_nearest_resize, to_channels_first, to_channels_last
+from qonnx_ext.ops.layouts import to_channels_first, to_channels_last
 from qonnx_ext.ops.movement import resize_scales
 from qonnx_ext.ops.quant_nodes import add_weights
 
@@ -43,7 +44,7 @@ def import_interpolation(editor: Editor, quantized: Container[str | None]) -> No
 
 def _as_layers(editor: Editor, node: ir.Node) -> ir.Value:
     scales, source = resize_scales(node), input_of(node)
-    mode = attribute(node, "coordinate_transformation_mode", "half_pixel" if editor.opset >= 11 else "asymmetric")
+    mode = resize_coordinate_mode(node)
     if mode not in (*_CENTERED, "asymmetric", "align_corners") or attribute(node, "antialias"):
         raise Refusal("it crops, filters or shifts the image")
     if not is_whole(scales) or scales.min() < 1:
@@ -63,7 +64,7 @@ def _upsampled(editor: Editor, image: ir.Value, factors: tuple[int, ...], mode: 
         for axis, factor in axes.items():
             image = _by_matrix(editor, image, axis, factor)
         return image
-    image = add_nearest_resize(editor, image, factors)
+    image = add_nearest_resize(editor, image, (1, 1, *factors))
     for axis, factor in axes.items():
         if sizes[axis] > 1:
             image = _smoothed(editor, image, axis, factor, is_centered=mode in _CENTERED)

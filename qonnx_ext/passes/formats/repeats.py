@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import Shape, input_of, is_op, shape_of
+from qonnx_ext.ops.builders import add_nearest_resize
 from qonnx_ext.ops.chains import only_moves
-from qonnx_ext.ops.layouts import add_nearest_resize, to_channels_first, to_channels_last
+from qonnx_ext.ops.layouts import to_channels_first, to_channels_last
 from qonnx_ext.ops.movement import move_data
 from qonnx_ext.ops.traits import Trait, has_trait
 
@@ -31,10 +32,10 @@ def import_repeated_pixels(editor: Editor) -> None:
             if (factors := _factors(chain[start:])) is None or _is_broadcast(source, output, factors):
                 continue
             if factors[1] == 1:
-                editor.replace(output, add_nearest_resize(editor, source, factors[2:]))
+                editor.replace(output, add_nearest_resize(editor, source, factors))
                 break
             if len(factors) == 4 and factors[2] > factors[3] == 1:
-                image = add_nearest_resize(editor, to_channels_first(editor, source), factors[1:3])
+                image = add_nearest_resize(editor, to_channels_first(editor, source), (1, 1, *factors[1:3]))
                 editor.replace(output, to_channels_last(editor, image))
                 break
 

@@ -27,7 +27,7 @@ from qonnx_ext.ops.arrays import is_whole, shrink, varying_axes, with_rank
 from qonnx_ext.ops.chains import chain_before, only_moves, parameter_before, replayed
 from qonnx_ext.ops.layers import LAYERS, Layer
 from qonnx_ext.ops.movement import move_parameter
-from qonnx_ext.ops.multithreshold import Channels, add_staircase, channel_axis, read_staircase
+from qonnx_ext.ops.multithreshold import Channels, add_multithreshold, channel_axis, read_table
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.ops.windows import keeps_axes, pooled_axes
 
@@ -171,21 +171,21 @@ def _is_sum_pool(node: ir.Node) -> bool:
 
 
 def _count_from_the_top(editor: Editor, node: ir.Node, source: ir.Value, signs: np.ndarray) -> bool:
-    stairs, scale, bias = read_staircase(node)
-    ends = 0 if stairs.bipolar else 2 * stairs.lowest + stairs.thresholds.shape[1]
+    table, scale, bias = read_table(node)
+    ends = 0 if table.bipolar else 2 * table.lowest + table.steps
     if (scale, bias) != (1, 0) or not _takes_signs(node.outputs[0], signs, has_offset=ends != 0):
         return False
-    shape = stairs.channels.shape
-    channels = Channels.covering(shape, {*stairs.channels.axes, *varying_axes(signs, len(shape))})
-    if channels.count > stairs.channels.count and len(channels.axes) > 1:
+    shape = table.channels.shape
+    channels = Channels.covering(shape, {*table.channels.axes, *varying_axes(signs, len(shape))})
+    if channels.count > table.channels.count and len(channels.axes) > 1:
         return False
-    rising = stairs.spread_over(channels).thresholds.astype(np.float32)
+    rising = table.spread_over(channels).thresholds.astype(np.float32)
     falling = np.where(np.isinf(rising), -rising, np.nextafter(-rising, np.float32(np.inf)))[:, ::-1]
     thresholds = np.where(channels.flatten(signs)[:, None] < 0, falling, rising)
     editor.cursor = node
-    stairs = replace(stairs, thresholds=thresholds, channels=channels)
+    table = replace(table, thresholds=thresholds, channels=channels)
     levels = editor.add(
-        "Mul", [add_staircase(editor, source, stairs, None, channel_axis(node)), editor.constant(signs)]
+        "Mul", [add_multithreshold(editor, source, table, None, channel_axis(node)), editor.constant(signs)]
     )
     offsets = np.where(signs < 0, ends, 0)
     editor.replace(node.outputs[0], editor.add("Add", [levels, editor.constant(offsets)]) if ends else levels)

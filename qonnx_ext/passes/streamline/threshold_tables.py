@@ -26,11 +26,11 @@ from qonnx_ext.ops.chains import chain_before, parameter_before, replayed
 from qonnx_ext.ops.movement import is_movement
 from qonnx_ext.ops.multithreshold import (
     Channels,
-    Staircase,
-    add_staircase,
-    add_trimmed_staircase,
+    ThresholdTable,
+    add_multithreshold,
+    add_trimmed_multithreshold,
     channel_axis,
-    read_staircase,
+    read_table,
 )
 from qonnx_ext.ops.ranges import Range, declared_bits
 
@@ -50,7 +50,7 @@ def merge_tables(editor: Editor) -> bool:
             continue
         if (merged := _merged(first, chain, second)) is not None:
             editor.cursor = first
-            levels = add_staircase(editor, input_of(first), merged, None, channel_axis(first))
+            levels = add_multithreshold(editor, input_of(first), merged, None, channel_axis(first))
             levels = replayed(editor, chain, levels)
             editor.cursor = second
             editor.replace(second.outputs[0], levels)
@@ -71,16 +71,16 @@ def fold_offsets_into_thresholds(editor: Editor, ranges: Mapping[ir.Value, Range
             continue
         if (offset := _whole_offset(node)) is None or not has_one_reader(source):
             continue
-        stairs, _, bias = read_staircase(producer)
+        table, _, bias = read_table(producer)
         inputs = ranges.get(input_of(producer))
-        stairs = stairs if inputs is None else stairs.trimmed_to(inputs)
-        shifted = replace(stairs, lowest=stairs.lowest + offset)
-        if bias == 0 and shifted.levels(inputs).bits <= stairs.levels(inputs).bits + extra_bits:
+        table = table if inputs is None else table.trimmed_to(inputs)
+        shifted = replace(table, lowest=table.lowest + offset)
+        if bias == 0 and shifted.levels(inputs).bits <= table.levels(inputs).bits + extra_bits:
             editor.cursor = producer
             with contextlib.suppress(Refusal):  # too many thresholds
-                output = add_trimmed_staircase(editor, input_of(producer), shifted, inputs, channel_axis(producer))
+                output = add_trimmed_multithreshold(editor, input_of(producer), shifted, inputs, channel_axis(producer))
                 editor.replace(node.outputs[0], output)
-                may_be_straight |= inputs is not None and inputs.max - inputs.min <= stairs.thresholds.shape[1]
+                may_be_straight |= inputs is not None and inputs.max - inputs.min <= table.steps
     return may_be_straight
 
 
@@ -99,8 +99,8 @@ def _is_table(node: ir.Node) -> bool:
     return input_of(node).dtype == ir.DataType.FLOAT and shape is not None and 0 not in shape
 
 
-def _merged(first: ir.Node, chain: Sequence[ir.Node], second: ir.Node) -> Staircase | None:
-    (inner, *inner_scaling), (outer, *outer_scaling) = read_staircase(first), read_staircase(second)
+def _merged(first: ir.Node, chain: Sequence[ir.Node], second: ir.Node) -> ThresholdTable | None:
+    (inner, *inner_scaling), (outer, *outer_scaling) = read_table(first), read_table(second)
     if not inner_scaling == outer_scaling == [1, 0]:
         return None
     rows = parameter_before(chain, shrink(np.arange(outer.channels.count).reshape(outer.channels.parameter_shape)))
@@ -110,14 +110,14 @@ def _merged(first: ir.Node, chain: Sequence[ir.Node], second: ir.Node) -> Stairc
     channels = Channels.covering(shape, {*inner.channels.axes, *varying_axes(rows, len(shape))})
     width, outer_width = declared_bits(input_of(first)), declared_bits(input_of(second))
     separate_bits = inner.thresholds.size * width + outer.thresholds.size * outer_width
-    if channels.count * outer.thresholds.shape[1] * width > separate_bits + _BITS_WORTH_A_LAYER:
+    if channels.count * outer.steps * width > separate_bits + _BITS_WORTH_A_LAYER:
         return None
     widens_a_pool = not all(map(is_movement, chain)) and declared_bits(second.outputs[0]) > outer_width
     if widens_a_pool or (len(channels.axes) > 1 and channels.count > inner.channels.count):
         return None
     # Reaching a threshold of the second takes so many steps of the first.
     wanted = outer.thresholds[channels.flatten(rows).astype(np.int64)].astype(np.float64)
-    steps = np.ceil((wanted + 1) / 2 if inner.bipolar else wanted - inner.lowest).clip(0, inner.thresholds.shape[1] + 1)
+    steps = np.ceil((wanted + 1) / 2 if inner.bipolar else wanted - inner.lowest).clip(0, inner.steps + 1)
     edges = np.pad(inner.thresholds, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
     own_rows = channels.flatten(np.arange(inner.channels.count).reshape(inner.channels.parameter_shape))
     return replace(outer, thresholds=edges[own_rows[:, None], steps.astype(np.int64)], channels=channels)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import attribute, input_of, shape_of
 from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
+from qonnx_ext.ops.builders import add_reduce_sum
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.ops.windows import Window, keeps_axes, pool_shift, pooled_axes
@@ -59,9 +60,8 @@ def reduction(analysis: Analysis, node: ir.Node) -> list[Form]:
     if node.op_type == "ReduceSum":
         base, divisor = analysis.on_bases(node, operand.base)[0], 1
     else:
-        inputs = [operand.base, editor.constant(axes, np.int64)] if editor.opset >= 13 else [operand.base]
-        attributes = {"keepdims": int(keep), "axes": None if editor.opset >= 13 else list(axes)}
-        base, divisor = editor.add("ReduceSum", inputs, shape_of(node.outputs[0]), None, "", **attributes), count
+        base = add_reduce_sum(editor, operand.base, axes, shape_of(node.outputs[0]), keepdims=int(keep))
+        divisor = count
     scale, bias = (with_rank(p, len(shape)).mean(axis=axes, keepdims=keep) for p in (operand.scale, operand.bias))
     bounds = operand.range.merged(axes, len(shape), keep).summed(count)
     return analysis.result(node, base, bounds, scale / divisor, bias * (count // divisor))

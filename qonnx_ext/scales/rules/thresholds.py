@@ -11,7 +11,7 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import constant_of, datatype_of, input_of, is_op
 from qonnx_ext.ops.arrays import varying_axes
 from qonnx_ext.ops.elementwise import MUL
-from qonnx_ext.ops.multithreshold import Channels, Staircase, add_trimmed_staircase, channel_axis, read_staircase
+from qonnx_ext.ops.multithreshold import Channels, ThresholdTable, add_trimmed_multithreshold, channel_axis, read_table
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.expression import BASE, Expression
@@ -23,12 +23,12 @@ def multithreshold(analysis: Analysis, node: ir.Node) -> list[Form]:
     source = input_of(node)
     if source.dtype != ir.DataType.FLOAT:
         raise Refusal("it does not compute in float32", Cause.NOT_FLOAT32)
-    stairs, scale, bias = read_staircase(node)
+    table, scale, bias = read_table(node)
     try:
-        levels = _absorb(analysis, node, analysis.form(source), stairs)
+        levels = _absorb(analysis, node, analysis.form(source), table)
     except Refusal as refusal:
         analysis.record(node, refusal)
-        levels = _levels(analysis, node, Form(source, None), stairs)
+        levels = _levels(analysis, node, Form(source, None), table)
     if (scale, bias) != (1, 0):
         levels = levels.times(np.array(scale)).plus(np.array(bias))
     return analysis.result_of(node, levels)
@@ -57,43 +57,45 @@ def only_flips_signs(form: Form) -> bool:
     return is_one_mul and affine is not None and bool((np.abs(affine[0]) == 1).all())
 
 
-def _absorb(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) -> Integers:
+def _absorb(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
     if only_flips_signs(form):
         form = Form(input_of(node), None)
     if form.expression is BASE:
-        return _levels(analysis, node, form, stairs)
-    shape = stairs.channels.shape
-    axes = set(stairs.channels.axes).union(*(varying_axes(c, len(shape)) for c in form.expression.constants()))
+        return _levels(analysis, node, form, table)
+    shape = table.channels.shape
+    axes = set(table.channels.axes).union(*(varying_axes(c, len(shape)) for c in form.expression.constants()))
     channels = Channels.covering(shape, axes)
-    stairs = stairs.spread_over(channels)
+    table = table.spread_over(channels)
     if form.range is None and (len(axes) > 1 or not form.expression.is_monotone):
         message = "the function before it is no monotone one per channel, and its input is not quantized"
         raise Refusal(message, Cause.NOT_MONOTONE)
     if not form.expression.is_monotone:
-        return _rises_minus_falls(analysis, node, form, stairs)
+        return _rises_minus_falls(analysis, node, form, table)
     form = made_rising(analysis, form)
     function = form.expression.mapped(lambda constant: channels.flatten(constant)[:, None])
-    found = crossings(function, stairs.thresholds, channels.ranges(form.range) if form.range else None)
-    return _levels(analysis, node, form, replace(stairs, thresholds=np.sort(found, axis=1)))
+    found = crossings(function, table.thresholds, channels.ranges(form.range) if form.range else None)
+    return _levels(analysis, node, form, replace(table, thresholds=np.sort(found, axis=1)))
 
 
-def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) -> Integers:
-    """SiLU, GELU and the like: one staircase counts the steps up, another the steps down."""
+def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+    """SiLU, GELU and the like: one table counts the steps up, another the steps down."""
     assert form.range is not None
-    channels = stairs.channels
+    channels = table.channels
     function = form.expression.mapped(channels.flatten)
-    start, rises, falls = rises_and_falls(function, stairs.thresholds, channels.ranges(form.range))
-    lowest = 0 if stairs.bipolar else stairs.lowest
+    start, rises, falls = rises_and_falls(function, table.thresholds, channels.ranges(form.range))
+    lowest = 0 if table.bipolar else table.lowest
     # Channels start at different levels. Each gets there from a common one by steps that it always takes.
     ups, downs = (np.isfinite(steps).sum(axis=1) for steps in (rises, falls))
     common = min(np.unique(start).tolist(), key=lambda level: _size(start - level, lowest + level, ups, downs))
-    rising = Staircase(_with_steps_always_taken(rises, start - common), lowest + common, channels)
+    rising = ThresholdTable(_with_steps_always_taken(rises, start - common), lowest + common, channels)
     if falls.size or (start < common).any():
-        falling = Staircase(_with_steps_always_taken(falls, common - start), 0, channels)
-        levels = analysis.combine("Sub", _table(analysis, node, form, rising), _table(analysis, node, form, falling))
+        falling = ThresholdTable(_with_steps_always_taken(falls, common - start), 0, channels)
+        levels = analysis.combine(
+            "Sub", _add_table(analysis, node, form, rising), _add_table(analysis, node, form, falling)
+        )
     else:
         levels = _levels(analysis, node, form, rising)
-    return levels.times(np.array(2.0)).plus(np.array(-1.0)) if stairs.bipolar else levels
+    return levels.times(np.array(2.0)).plus(np.array(-1.0)) if table.bipolar else levels
 
 
 def _size(ahead: np.ndarray, lowest: int, ups: np.ndarray, downs: np.ndarray) -> int:
@@ -109,32 +111,32 @@ def _with_steps_always_taken(thresholds: np.ndarray, counts: np.ndarray) -> np.n
     return np.sort(np.hstack([head, thresholds]), axis=1)
 
 
-def _levels(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) -> Integers:
-    """The staircase applied to the form's base."""
-    if form.range is not None and (line := _straight_line(stairs, form.range)) is not None:
+def _levels(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+    """The table applied to the form's base."""
+    if form.range is not None and (line := _straight_line(table, form.range)) is not None:
         return Integers(form.base, form.range, *line)
-    return _table(analysis, node, form, stairs)
+    return _add_table(analysis, node, form, table)
 
 
-def _table(analysis: Analysis, node: ir.Node, form: Form, stairs: Staircase) -> Integers:
-    output = add_trimmed_staircase(analysis.editor, form.base, stairs, form.range, channel_axis(node))
+def _add_table(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+    output = add_trimmed_multithreshold(analysis.editor, form.base, table, form.range, channel_axis(node))
     if _is_same(output.producer(), node):
         output = node.outputs[0]
-    return analysis.integer_result(output, stairs.levels_of_each(form.range))
+    return analysis.integer_result(output, table.levels_of_each(form.range))
 
 
-def _straight_line(stairs: Staircase, inputs: Range) -> tuple[np.ndarray, np.ndarray] | None:
+def _straight_line(table: ThresholdTable, inputs: Range) -> tuple[np.ndarray, np.ndarray] | None:
     """Scale and bias of a quantizer that takes equally many steps at each input. It only renumbers the levels."""
-    if stairs.bipolar:
-        keeps_signs = inputs.bipolar and ((stairs.thresholds > -1) & (stairs.thresholds <= 1)).all()
+    if table.bipolar:
+        keeps_signs = inputs.bipolar and ((table.thresholds > -1) & (table.thresholds <= 1)).all()
         return (np.ones(()), np.zeros(())) if keeps_signs else None
-    if inputs.max - inputs.min > stairs.thresholds.shape[1]:
+    if inputs.max - inputs.min > table.steps:
         return None
-    stairs = stairs.trimmed_to(inputs)
-    if len(stairs.thresholds) > 1:
+    table = table.trimmed_to(inputs)
+    if len(table.thresholds) > 1:
         return None
     values = np.arange(inputs.min, inputs.max + 1)
-    levels = stairs.lowest + np.searchsorted(stairs.thresholds[0], values, side="right")
+    levels = table.lowest + np.searchsorted(table.thresholds[0], values, side="right")
     scale = levels[1] - levels[0] if len(levels) > 1 else 1
     bias = levels[0] - scale * values[0]
     if scale < 1 or bias % scale or (levels != scale * values + bias).any():
