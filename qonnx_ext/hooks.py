@@ -25,12 +25,12 @@ class Installation:
     def __init__(self) -> None:
         self._pairs: list[tuple[Any, Any]] = []
         self._holders: list[Any] = []  # besides modules: the class and the table that hold stock functions
-        self._placeholders = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
 
     def uninstall(self) -> None:
         self._swap([(ours, stock) for stock, ours in self._pairs])
         self._pairs = []
-        self._placeholders.close()
+        self._undo.close()
 
     def __enter__(self) -> Installation:
         return self
@@ -58,12 +58,13 @@ class Installation:
 
 def install() -> Installation:
     """Put ours behind qonnx's `cleanup` and, if FINN is there, its `ConvertQONNXtoFINN` and default build steps."""
-    installation = Installation()
+    installation, target = Installation(), upstream.installed_target()
     cleanup = importlib.import_module("qonnx.util.cleanup")
     installation._stand_in(cleanup.cleanup_model, functools.partial(_clean, transformations.cleanup_model))
     installation._stand_in(cleanup.cleanup, functools.partial(_clean, transformations.cleanup))
-    if upstream.is_installed():
-        installation._placeholders = put_placeholders()
+    if target is not None:
+        installation._undo.enter_context(put_placeholders())
+        installation._undo.enter_context(upstream.mended_python_models())
         conversion, steps = upstream.conversion_class(), upstream.builder_module("build_dataflow_steps")
         installation._holders += [conversion, steps.build_dataflow_step_lookup]
         installation._stand_in(conversion.apply, _convert)

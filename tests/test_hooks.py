@@ -50,3 +50,9 @@ def test_replace_steps_keeps_names_order_and_the_users_own_steps():
     assert replaced == [finn.step_qonnx_to_finn, listed[1], step_streamline, finn.step_convert_to_hw, listed[4]]
     assert finn.replace_steps(replaced) == replaced
     assert (replaced[0].__name__, listed[0]) == ("step_qonnx_to_finn", "step_qonnx_to_finn")
+
+
+@pytest.mark.parametrize("listed", [[], ["step_hw_codegen", "mine.step_streamline", "phase_of_the_future"]])
+def test_a_list_in_which_nothing_can_be_replaced_is_an_error(listed):
+    with pytest.raises(qonnx_ext.ModelError, match="replaces none of the steps"):
+        finn.replace_steps(listed)

@@ -1,12 +1,13 @@
 """Build steps for FINN's `build_dataflow`. Only this package imports FINN, and only when a step runs."""
 
+from qonnx_ext.finn.step_lists import replace_steps
 from qonnx_ext.finn.steps import (
-    replace_steps,
     step_apply_folding_config,
     step_convert_to_hw,
     step_create_dataflow_partition,
     step_generate_estimate_reports,
     step_minimize_bit_width,
+    step_minimize_bit_width_datatype_only,
     step_minimize_bit_width_initial,
     step_qonnx_to_finn,
     step_specialize_layers,
@@ -22,6 +23,7 @@ __all__ = [
     "step_create_dataflow_partition",
     "step_generate_estimate_reports",
     "step_minimize_bit_width",
+    "step_minimize_bit_width_datatype_only",
     "step_minimize_bit_width_initial",
     "step_qonnx_to_finn",
     "step_specialize_layers",

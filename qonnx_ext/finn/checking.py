@@ -38,7 +38,8 @@ def build_step(step: Callable[[ModelWrapper, Any, Wishes], ModelWrapper]) -> Ste
     def run(model: ModelWrapper, cfg: Any, wishes: Wishes | None = None) -> ModelWrapper:
         try:
             check_values(cfg)
-            return step(model, cfg, wishes or Wishes())
+            with upstream.mended_python_models():
+                return step(model, cfg, wishes or Wishes())
         except ModelError as error:
             raise upstream.user_error(str(error)) from error
 

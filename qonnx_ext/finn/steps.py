@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.transformation.infer_datatypes import InferDataTypes
 
 from qonnx_ext import pipelines
-from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.checking import (
     Step,
@@ -90,8 +88,6 @@ def step_streamline(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapp
 def step_convert_to_hw(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """Carry the plan out. What blocks it stays, with its reason, since a step of the user's may yet convert that."""
     options = options_of(cfg)
-    upstream.mend_python_models(options.target)
-
     approximations: list[Replacement] = []
 
     def approximate(editor: Editor) -> None:
@@ -114,6 +110,12 @@ def step_convert_to_hw(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWr
 @build_step
 def step_minimize_bit_width_initial(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """Set the datatypes of all layers from the exact ranges of their streams."""
+    return _typed(model, cfg)
+
+
+@build_step
+def step_minimize_bit_width_datatype_only(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
+    """The same step, under its name in the phases of Xilinx dev."""
     return _typed(model, cfg)
 
 
@@ -248,27 +250,9 @@ def _numbered(model: ModelWrapper) -> ModelWrapper:
 STEPS: dict[str, Step] = {name: step for name, step in globals().items() if name.startswith("step_")}
 
 
-def replace_steps(
-    steps: Iterable[str | Step] | None = None, *, approximate: bool = False, samples: int | None = None
-) -> list[str | Step]:
-    """A FINN step list with our steps in place of the stock ones. None stands for FINN's default list.
+def __getattr__(name: str) -> Any:
+    if name != "replace_steps":
+        raise AttributeError(name)
+    from qonnx_ext.finn import replace_steps
 
-    `approximate` allows a multiplication in place of a table of thresholds, where the result is off by one step at
-    most. `samples` is how many each step is verified on; by default, a number that suits the size of the model.
-    """
-    if samples is not None and samples < 1:
-        raise ModelError(f"the number of samples must be positive, not {samples}")
-    if steps is None:
-        steps = upstream.builder_module("build_dataflow_config").default_build_dataflow_steps
-    wishes = Wishes(approximate, samples)
-
-    def ours(step: Step) -> Step:
-        return step if wishes == Wishes() else functools.update_wrapper(functools.partial(step, wishes=wishes), step)
-
-    return [ours(STEPS[name]) if (name := _stock_name(step)) in STEPS else step for step in steps]
-
-
-def _stock_name(step: str | Step) -> str:
-    """A user's own step is left alone, whatever it is called."""
-    dotted = step if isinstance(step, str) else f"{getattr(step, '__module__', '')}.{getattr(step, '__name__', '')}"
-    return dotted.removeprefix("finn.builder.build_dataflow_steps.").removeprefix(f"{__name__}.")
+    return replace_steps

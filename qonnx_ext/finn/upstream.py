@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +26,38 @@ def is_installed() -> bool:
 
 
 def installed_target() -> Target | None:
-    """Told by the layers that it has. FINN is slow to import, so its files are looked at."""
-    if not is_installed():
-        return None
-    folders = [Path(root, "custom_op", "fpgadataflow") for root in importlib.import_module("finn").__path__]
-    for module, target in (("reshape.py", FINN_PLUS), ("elementwise_binary.py", FINN_DEV)):
-        if any((folder / module).exists() for folder in folders):
-            return target
-    return FINN_MAIN
+    """Tell which FINN is installed, with the layers that it really has. Refuse a finn-plus that is too old."""
+    return _target_at(tuple(importlib.import_module("finn").__path__)) if is_installed() else None
+
+
+@functools.cache
+def _target_at(roots: tuple[str, ...]) -> Target:
+    """FINN is slow to import, so its files are read."""
+    sources = [path for root in roots for path in Path(root, "custom_op", "fpgadataflow").glob("*.py")]
+    classes = {name.decode() for path in sources for name in re.findall(rb"(?m)^class (\w+)", path.read_bytes())}
+    is_finn_plus = any(Path(root, "interface").is_dir() for root in roots)
+    target = FINN_PLUS if is_finn_plus else FINN_DEV if "ElementwiseAdd" in classes else FINN_MAIN
+    if not (missing := target.layers - classes):
+        return target
+    if is_finn_plus:  # the code that its older releases generate was never simulated
+        raise ModelError(
+            f"the installed finn-plus is too old: it has no {', '.join(sorted(missing))} layer. "
+            "Use finn-plus 1.6.1, which needs Python 3.11 or newer, or Xilinx FINN's main or dev"
+        )
+    return dataclasses.replace(target, layers=target.layers - missing)
 
 
 def builder_module(name: str) -> Any:
     """One of `build_dataflow`, `build_dataflow_config` and `build_dataflow_steps`."""
-    if not is_installed():
+    if installed_target() is None:
         raise ModelError("FINN is not installed; run this in FINN's container, or install finn-plus")
     return importlib.import_module(f"finn.builder.{name}")
+
+
+def phases() -> dict[str, Callable[..., Any]]:
+    """Return by name the groups of steps that Xilinx dev lists. The other FINNs have none."""
+    has_phases = is_installed() and importlib.util.find_spec("finn.builder.build_dataflow_phases") is not None
+    return builder_module("build_dataflow_phases").build_dataflow_phase_lookup if has_phases else {}
 
 
 def stock(name: str) -> Any:
@@ -53,21 +74,32 @@ def cycles_of(layer: ir.Node) -> int:
     return int(getCustomOp(ir.serde.serialize_node(layer)).get_exp_cycles())
 
 
-def mend_python_models(target: Target) -> None:
-    """FINN main's own steps drop the Flatten before an MVAU as ours do, and it then cannot execute the result."""
-    if Fault.MVAU_MODEL_KEEPS_SHAPE not in target.faults:
-        return
+def mended_python_models() -> contextlib.AbstractContextManager[Any]:
+    """Let FINN main execute an MVAU behind a flattened image. Its own steps drop that Flatten as ours do."""
+    target = installed_target()
+    if target is None or Fault.MVAU_MODEL_KEEPS_SHAPE not in target.faults:
+        return contextlib.nullcontext()
     mvau = importlib.import_module("finn.custom_op.fpgadataflow.matrixvectoractivation").MVAU
-    execute = inspect.unwrap(mvau.execute_node)
+    execute = mvau.execute_node
 
-    @functools.wraps(execute)
     def execute_on_vectors(layer: Any, context: dict[str, Any], graph: Any) -> None:
         name = layer.onnx_node.input[0]
         given, context[name] = context[name], context[name].reshape(layer.get_normal_input_shape())
         execute(layer, context, graph)
         context[name] = given
 
-    mvau.execute_node = execute_on_vectors
+    return method_replaced(mvau, "execute_node", execute_on_vectors)
+
+
+@contextlib.contextmanager
+def method_replaced(owner: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Give one of FINN's classes another method, until the block ends."""
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def user_error(message: str) -> Exception:

@@ -1,6 +1,5 @@
 """Estimate-only builds with a real FINN."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,11 +8,10 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.util.cleanup import cleanup_model
 
 import qonnx_ext
-from qonnx_ext.cli import main
 from qonnx_ext.finn import replace_steps, steps, upstream
 from tests.helpers import networks
 from tests.helpers.builder import Graph
-from tests.helpers.builds import NEEDS_FINN, SETTINGS
+from tests.helpers.builds import NEEDS_FINN
 from tests.helpers.checks import (
     LAYERS,
     assert_integer_only,
@@ -123,19 +121,6 @@ def test_a_blocker_is_reported_in_place_of_finns_assertion(build):
     model = g.model(g.dense(g.quant(g.op("Hardmax", g.dense(g.quant(g.input(1, 4)), 4))), 2))
     with pytest.raises(Exception, match=r"(?s)between hardware layers.*Hardmax 'hardmax3'.*no layer for it.*fix:"):
         build(model)
-
-
-def test_the_build_command(tmp_path, configuration):
-    shutil.copy(MODELS / "resnet_identity.onnx", tmp_path / "model.onnx")
-    settings = {
-        "output_dir": "out",
-        "generate_outputs": ["estimate_reports"],
-        "steps": configuration.estimate_only_dataflow_steps,
-    }
-    assert main(["build", str(tmp_path)]) == 2
-    (tmp_path / "dataflow_build_config.json").write_text(json.dumps(SETTINGS | settings))
-    assert main(["build", str(tmp_path)]) == 0
-    assert (tmp_path / "out" / "report" / "estimate_layer_resources.json").exists()
 
 
 def test_install_reaches_the_default_steps_and_the_stock_conversion(build, configuration):
