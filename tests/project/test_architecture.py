@@ -20,6 +20,7 @@ LAYERS = [
     ["cli", "__init__"],
     ["__main__"],
 ]
+STAGES = ["cleanup", "formats", "convert", "streamline"]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 
 
@@ -37,7 +38,14 @@ def test_layers_import_only_from_below(own):
     for package, *parts in (module for path in paths for module in imported_modules(path)):
         assert package != "finn"  # it is reached only through finn/upstream.py, when a step runs
         if package == "qonnx_ext" and parts[0] in RANK:
-            assert RANK[parts[0]] < RANK[own] or (parts[0] == own and own != "passes"), f"{own} imports {parts}"
+            assert RANK[parts[0]] < RANK[own] or parts[0] == own, f"{own} imports {parts}"
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_imports_no_later_one(stage):
+    modules = [module for path in (PACKAGE / "passes" / stage).glob("*.py") for module in imported_modules(path)]
+    used = {module[2] for module in modules if module[:2] == ["qonnx_ext", "passes"]}
+    assert used <= set(STAGES[: STAGES.index(stage) + 1])
 
 
 def test_every_module_has_a_layer_and_every_public_name_exists():
