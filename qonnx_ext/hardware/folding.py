@@ -1,7 +1,8 @@
-"""How many channels each layer takes at once: the foldings that work, the cheapest for a frame rate, the last check."""
+"""PE and SIMD of each layer: the foldings that work, the cheapest for a frame rate, and the last check."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -11,200 +12,163 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import origin_of
-from qonnx_ext.graph.values import attribute, input_of, inputs_of, is_constant, set_attributes, shape_of
-from qonnx_ext.hardware.layers import LAYERS, is_rtl, kind_of, streams_of
-from qonnx_ext.hardware.sliding_window import SlidingWindow
-from qonnx_ext.ops.ranges import declared_bits, declared_range
-from qonnx_ext.targets import MAX_WORD_BITS, Fault, Target
-
-Folding = dict[str, int]
-CycleModel = Callable[[ir.Node], int]
-
-_MAX_HLS_FOLDS = 1024  # of an HLS MVAU's input vector
+from qonnx_ext.graph.values import is_finn_layer, make_attributes, set_attributes
+from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.record import Folding, Layer, UnknownLayer
+from qonnx_ext.targets import Target
 
 
 @dataclass(frozen=True)
 class Unit:
-    """A layer, with the depthwise sliding window before it if it has one: that must give the channels in its order."""
+    """What is folded as one: a layer, and the depthwise window generator before it, whose SIMD must be its PE."""
 
-    layer: ir.Node
-    window: ir.Node | None = None
+    layer: Layer
+    window: Layer | None = None
+    readers: tuple[Layer, ...] = ()
 
     @property
-    def nodes(self) -> list[ir.Node]:
+    def layers(self) -> list[Layer]:
         return [self.window, self.layer] if self.window else [self.layer]
 
     @property
-    def limits(self) -> Folding:
-        """For each attribute, the number that it must divide."""
-        node, kind = self.layer, kind_of(self.layer)
-        lanes = LAYERS[kind].lanes
-        if kind == "MVAU":
-            return {"SIMD": attribute(node, "MW"), "PE": attribute(node, "MH")}
-        if kind == "VVAU":
-            return {"PE": attribute(node, "Channels"), "SIMD": math.prod(attribute(node, "Kernel"))}
-        if lanes is None or (lanes not in node.attributes and kind in ("StreamingConcat", "UpsampleNearestNeighbour")):
-            return {}  # those of FINN main take whole pixels
-        widths = [shape_of(value)[-1] for value in (*streams_of(node), *node.outputs)]
-        if kind == "Shuffle":
-            widths += [attribute(node, name)[-1] for name in ("transpose_in_shape", "transpose_out_shape")]
-        elif kind == "LabelSelect" or kind.startswith("Elementwise"):
-            widths = widths[:1] if kind == "LabelSelect" else widths[-1:]
-        return {lanes: math.gcd(*widths)}
+    def folding(self) -> Folding:
+        """The layer's folding, with the window generator's `parallel_window`."""
+        switches = {name: self.window.folding[name] for name in self.window.switches()} if self.window else {}
+        return self.layer.folding | switches
 
-    @property
-    def sliding_window(self) -> ir.Node | None:
-        return self.layer if kind_of(self.layer) == "ConvolutionInputGenerator" else self.window
+    def folded(self, folding: Folding) -> Unit:
+        if self.window is None:
+            return Unit(self.layer.folded(folding), None, self.readers)
+        switches = {name: folding[name] for name in self.window.switches()}
+        layer = self.layer.folded({name: number for name, number in folding.items() if name not in switches})
+        return Unit(layer, self.window.folded({"SIMD": layer.pe, **switches}), self.readers)
 
-    def present(self) -> Folding:
-        folding = {name: attribute(self.layer, name) or 1 for name in self.limits}
-        if self.sliding_window is not None:
-            folding["parallel_window"] = attribute(self.sliding_window, "parallel_window", 0)
-        return folding
+    def violation(self, target: Target) -> str | None:
+        """Name the first constraint that its folding breaks."""
+        of_window = self.window.violations(target, [self.layer]) if self.window else ()
+        return next(itertools.chain(of_window, self.layer.violations(target, self.readers)), None)
 
-    def candidates(self) -> list[Folding]:
-        """From the cheapest on. Equal ones are in the order in which FINN's own folding would come to them."""
-        options = {name: _divisors(limit) for name, limit in self.limits.items()}
-        if self.sliding_window is not None:
-            options["parallel_window"] = [0, 1] if is_rtl(self.sliding_window) else [0]
-        foldings = [dict(zip(options, chosen)) for chosen in itertools.product(*options.values())]
-        preferred = "PE" if kind_of(self.layer) == "VVAU" else "SIMD"
-        return sorted(foldings, key=lambda f: (f.get("parallel_window", 0), _lanes(f), -f.get(preferred, 1)))
+    def foldings(self) -> list[Folding]:
+        """List all foldings from the cheapest on. Equal ones are in the order in which FINN's own would reach them."""
+        numbers = {name: _divisors(limit) for name, limit in self.layer.limits().items()}
+        switches = self.layers[0].switches()
+        by_size = sorted(itertools.product(*numbers.values()), key=lambda each: (math.prod(each), each[::-1]))
+        return [
+            dict(zip([*numbers, *switches], chosen + switched))
+            for switched in itertools.product(*switches.values())
+            for chosen in by_size
+        ]
 
-    def apply(self, folding: Folding) -> None:
-        set_attributes(self.layer, {name: folding[name] for name in self.limits})
-        if self.sliding_window is not None:
-            set_attributes(self.sliding_window, {"parallel_window": folding["parallel_window"]})
-        if self.window is not None:
-            set_attributes(self.window, {"SIMD": folding["PE"]})
+    def working(self, target: Target) -> Iterator[Unit]:
+        """Give the unit in each folding that breaks no constraint, from the cheapest on."""
+        return (unit for unit in map(self.folded, self.foldings()) if unit.violation(target) is None)
+
+    def why_unfoldable(self, target: Target) -> str | None:
+        """Say what the cheapest and the dearest folding break, if no folding works."""
+        if self.violation(target) is None or any(self.working(target)):
+            return None
+        foldings = self.foldings()
+        broken = [self.folded(folding).violation(target) or "" for folding in (foldings[0], foldings[-1])]
+        return ", and ".join(dict.fromkeys(broken))
 
 
-def units_of(editor: Editor) -> list[Unit]:
-    units: dict[ir.Node, Unit] = {}
-    for node in editor.graph:
-        if kind_of(node) in LAYERS:
-            before = input_of(node).producer()
-            has_window = kind_of(node) in ("VVAU", "Pool") and kind_of(before) == "ConvolutionInputGenerator"
-            units[node] = Unit(node, units.pop(before).layer if before and has_window else None)
-    return list(units.values())
-
-
-def violations(unit: Unit, folding: Folding, target: Target) -> Iterator[str]:
-    """The constraints that a folding breaks, given that its numbers divide what they must."""
-    node, kind, window = unit.layer, kind_of(unit.layer), unit.sliding_window
-    takes_all_channels = _lanes(folding) == shape_of(node.outputs[0])[-1]
-    if window is not None and is_rtl(window):
-        simd = folding["PE" if unit.window else "SIMD"]
-        if not SlidingWindow.of(window).works(simd, bool(folding["parallel_window"])):
-            yield "FINN's sliding window does not work for this image at that SIMD and parallel_window"
-    if not is_rtl(node) and max(_word_bits(node, folding)) > MAX_WORD_BITS:
-        yield f"a stream of an HLS layer has at most {MAX_WORD_BITS} bits"
-    if kind == "MVAU":
-        if not is_rtl(node) and folding["SIMD"] * _MAX_HLS_FOLDS < attribute(node, "MW"):
-            yield f"an HLS MVAU needs SIMD >= MW / {_MAX_HLS_FOLDS}"
-        if Fault.CONVERTS_WITHIN_VECTORS in target.faults and shape_of(input_of(node))[-1] % folding["SIMD"]:
-            yield "behind a flattened image, SIMD must divide that image's channels"
-    is_broadcast = any(shape_of(value)[-1] == 1 < shape_of(node.outputs[0])[-1] for value in streams_of(node))
-    if kind.startswith("Elementwise") and is_broadcast and takes_all_channels:
-        yield "an operand that is broadcast over the channels is misread where PE takes all channels at once"
-    if Fault.WHOLE_CONCAT_WORDS in target.faults and _feeds_an_odd_concat_port(node) and not takes_all_channels:
-        yield "before a Concat of unequal widths, PE must take all channels at once"
-
-
-def _feeds_an_odd_concat_port(node: ir.Node) -> bool:
-    readers = [reader for reader, _ in node.outputs[0].uses() if kind_of(reader) == "StreamingConcat"]
-    is_odd = any(shape_of(input_of(reader))[-1] != shape_of(node.outputs[0])[-1] for reader in readers)
-    return is_odd and kind_of(node) == "ChannelwiseOp"
-
-
-def _word_bits(node: ir.Node, folding: Folding) -> Iterator[int]:
-    pe, simd = folding.get("PE", 1), folding.get("SIMD", 1)
-    if kind_of(node) in ("MVAU", "VVAU"):
-        source, weights = inputs_of(node)[:2]
-        yield from (declared_bits(source) * simd, declared_bits(node.outputs[0]) * pe)
-        if attribute(node, "mem_mode") != "internal_embedded":
-            yield declared_bits(weights) * pe * simd
-    else:
-        yield from (
-            declared_bits(value) * pe * simd for value in (*inputs_of(node), *node.outputs) if not is_constant(value)
-        )
+def units_of(design: Design) -> list[Unit]:
+    """Group the layers that have a record into units."""
+    units, windows = [], {}
+    for index, layer in enumerate(design.layers):
+        readers = tuple(design.layers[reader] for reader in design.readers[index])
+        if layer.is_window_generator and readers and readers[0].reads_depthwise_windows:
+            windows[design.readers[index][0]] = layer
+        elif not isinstance(layer, UnknownLayer):
+            units.append(Unit(layer, windows.get(index), readers))
+    return units
 
 
 def fold_for_cycles(
-    editor: Editor, target: Target, cycles: CycleModel, budget: int, max_weight_bits: int, relaxes: bool
+    editor: Editor, target: Target, cycles: Callable[[ir.Node], int], budget: int, max_weight_bits: int, relaxes: bool
 ) -> None:
-    """The cheapest folding of each layer within a budget of cycles a frame, or else its fastest.
+    """Give each layer its cheapest folding within a budget of cycles a frame, or else its fastest.
 
-    `max_weight_bits` limits what one PE of an MVAU reads at once. With `relaxes`, a layer that misses the budget
-    sets it for the others.
+    `cycles` is FINN's own count, for the layers whose record leaves it to FINN. `max_weight_bits` is FINN's
+    `mvau_wwidth_max`. With `relaxes`, a layer that misses the budget sets it for the others.
     """
-    timings = [(unit, _timed(unit, target, cycles, budget, max_weight_bits)) for unit in units_of(editor)]
-    reachable = max((min(time for time, _ in timed) for _, timed in timings), default=0)
-    for unit, timed in timings:
-        allowed = max(budget, reachable if relaxes else min(time for time, _ in timed))
-        unit.apply(next(folding for time, folding in timed if time <= allowed))
-        for node in unit.nodes:
-            set_attributes(node, {"cycles_estimate": cycles(node)})
+    nodes = _nodes_by_output(editor)
 
+    def cycles_of(layer: Layer) -> int:
+        return layer.cycles() or cycles(_folded_copy(nodes[layer.outputs[0].name], layer.folding))
 
-def _timed(
-    unit: Unit, target: Target, cycles: CycleModel, budget: int, max_weight_bits: int
-) -> list[tuple[int, Folding]]:
-    """The foldings that work, with their cycles, up to the first within the budget."""
-    foldings = _working(unit, target)
-    if kind_of(unit.layer) == "MVAU" and (weights := declared_range(input_of(unit.layer, 1))):
-        widest = max(max_weight_bits // weights.bits, min(folding["SIMD"] for folding in foldings))
-        foldings = [folding for folding in foldings if folding["SIMD"] <= widest]
-    timed = []
-    for folding in foldings:
-        unit.apply(folding)
-        timed.append((max(map(cycles, unit.nodes)), folding))
-        if timed[-1][0] <= budget:
-            break
-    return timed
+    def timed_foldings(unit: Unit) -> list[tuple[int, Unit]]:
+        """List the foldings that work with their cycles, up to the first within the budget."""
+        timed: list[tuple[int, Unit]] = []
+        for folded in _within_weight_width(unit, target, max_weight_bits):
+            timed.append((max(map(cycles_of, folded.layers)), folded))
+            if timed[-1][0] <= budget:
+                break
+        return timed
+
+    timings = [timed_foldings(unit) for unit in _foldable_units(editor, target)]
+    fewest_cycles = [min(count for count, _ in timed) for timed in timings]
+    slowest = max(fewest_cycles, default=0)
+    for timed, fewest in zip(timings, fewest_cycles):
+        allowed = max(budget, slowest if relaxes else fewest)
+        for layer in next(unit for count, unit in timed if count <= allowed).layers:
+            set_attributes(nodes[layer.outputs[0].name], layer.folding | {"cycles_estimate": cycles_of(layer)})
 
 
 def hold_to_constraints(editor: Editor, target: Target) -> list[str]:
-    """A layer that breaks a constraint gets the nearest folding that works and is no slower. Returns what changed."""
-    changes = []
-    for unit in units_of(editor):
-        present = unit.present()
-        for name, limit in unit.limits.items():
+    """Give a layer that breaks a constraint the nearest folding that works and is no slower. Return what changed."""
+    nodes, changes = _nodes_by_output(editor), []
+    for unit in _foldable_units(editor, target):
+        present, limits = unit.folding, unit.layer.limits()
+        for name, limit in limits.items():
             if present[name] < 1 or limit % present[name]:
                 fix = f"choose one of {_divisors(limit)} in the folding configuration"
                 raise ModelError(f"{_label(unit.layer)} has {name}={present[name]}, which must divide {limit}; {fix}")
-        broken = next(violations(unit, present, target), None)
-        if broken is None and unit.window is not None and attribute(unit.window, "SIMD") != present["PE"]:
+        broken = unit.folded(present).violation(target)
+        if broken is None and unit.window is not None and unit.window.simd != unit.layer.pe:
             broken = f"the SIMD of {unit.window.name} must equal this PE, or the channels get mixed up"
         if broken is not None:
-            working = _working(unit, target)
-            no_slower = [f for f in working if all(f[name] >= present[name] for name in unit.limits)]
+            working = [folded.folding for folded in unit.working(target)]
+            no_slower = [folding for folding in working if all(folding[name] >= present[name] for name in limits)]
             chosen = present if present in working else next(iter(no_slower), working[-1])
-            unit.apply(chosen)
+            for layer in unit.folded(chosen).layers:
+                set_attributes(nodes[layer.outputs[0].name], layer.folding)
             settings = ", ".join(f"{name}={number}" for name, number in chosen.items())
             changes.append(f"{_label(unit.layer)} is folded with {settings}, since {broken}")
     return changes
 
 
-def _working(unit: Unit, target: Target) -> list[Folding]:
-    candidates = unit.candidates()
-    working = [folding for folding in candidates if not any(violations(unit, folding, target))]
-    if not working:
-        broken = next(violations(unit, candidates[0], target))
-        fix = "change its number of channels, or its implementation in the specialization file"
-        raise ModelError(f"no folding suits {_label(unit.layer)}, since {broken}; {fix}")
-    return working
+def _foldable_units(editor: Editor, target: Target) -> Iterator[Unit]:
+    for unit in units_of(Design.of(editor.graph)):
+        if why := unit.why_unfoldable(target):
+            fix = "change its number of channels, or its implementation in the specialization file"
+            raise ModelError(f"no folding suits {_label(unit.layer)}, since {why}; {fix}")
+        yield unit
 
 
-def _label(node: ir.Node) -> str:
-    return f"layer {node.name!r}" + (f" (from {origin_of(node)!r})" if origin_of(node) != node.name else "")
+def _within_weight_width(unit: Unit, target: Target, max_bits: int) -> Iterator[Unit]:
+    """Give the foldings that work and keep to the limit. If none keeps to it, give those that pass it least."""
+    if next(unit.working(target)).layer.weight_width() > max_bits:
+        max_bits = max(max_bits, min(folded.layer.weight_width() for folded in unit.working(target)))
+    return (folded for folded in unit.working(target) if folded.layer.weight_width() <= max_bits)
 
 
-def _lanes(folding: Folding) -> int:
-    return folding.get("PE", 1) * folding.get("SIMD", 1)
+def _nodes_by_output(editor: Editor) -> dict[str | None, ir.Node]:
+    """Unlike the names of nodes, those of tensors are unique."""
+    return {node.outputs[0].name: node for node in editor.graph if is_finn_layer(node)}
 
 
+def _folded_copy(node: ir.Node, folding: Folding) -> ir.Node:
+    """Make a node outside the graph, from which FINN can read a layer's attributes."""
+    attributes = [*node.attributes.values(), *make_attributes(folding)]
+    return ir.Node(node.domain, node.op_type, [], attributes, num_outputs=0, name=node.name)
+
+
+def _label(layer: Layer) -> str:
+    return f"layer {layer.name!r}" + (f" (from {layer.origin!r})" if layer.origin != layer.name else "")
+
+
+@functools.cache
 def _divisors(number: int) -> list[int]:
     small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
     return sorted({*small, *(number // divisor for divisor in small)})

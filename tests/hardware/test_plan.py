@@ -14,10 +14,10 @@ from qonnx_ext.graph.values import attribute, constant_of, datatype_of, inputs_o
 from qonnx_ext.hardware.cost import cost_of_graph
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
-from qonnx_ext.hardware.lines import fitted_line
+from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
+from qonnx_ext.hardware.requantization import fit_requant
 from qonnx_ext.hardware.selection.placement import Place
-from qonnx_ext.hardware.sliding_window import Axis, SlidingWindow
-from qonnx_ext.hardware.tables import Table, difference_of
+from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.targets import FINN_MAIN, FINN_PLUS, TARGETS, Options
 from tests.helpers import networks
@@ -222,9 +222,11 @@ def test_sliding_windows_that_simulation_showed_wrong_are_known():
 @given(st.integers(0, 1000))
 def test_the_range_of_a_difference_of_tables_is_exact(seed):
     random = np.random.default_rng(seed)
-    rising, falling = (Table(np.sort(random.integers(-9, 9, (2, n)), axis=1), -n // 2) for n in (7, 3))
+    rising, falling = (
+        ThresholdTable.of_vectors(np.sort(random.integers(-9, 9, (2, n)), axis=1), -n // 2) for n in (7, 3)
+    )
     found = np.array([rising.level(np.array(x)) - falling.level(np.array(x)) for x in range(-5, 7)])
-    bounds = difference_of(rising, falling, Range.between(-5, 6))
+    bounds = rising.range_of_difference(falling, Range.between(-5, 6))
     assert (bounds.min, bounds.max) == (found.min(), found.max())
 
 
@@ -233,8 +235,8 @@ def test_the_range_of_a_difference_of_tables_is_exact(seed):
 def test_the_error_of_a_line_is_that_over_every_input(seed, bend):
     random, inputs = np.random.default_rng(seed), Range.between(-400, 500)
     steps = np.arange(63) ** (1 + bend) * random.uniform(0.4, 9, (3, 1)) + random.uniform(-450, 0, (3, 1))
-    table = Table(steps.astype(np.float32), -32).for_integers(inputs)
-    line, x = fitted_line(table, inputs, Range.between(-32, 31)), np.arange(-400, 501)
+    table = ThresholdTable.of_vectors(steps.astype(np.float32), -32).for_integers(inputs)
+    line, x = fit_requant(table, inputs, Range.between(-32, 31)), np.arange(-400, 501)
     actual = np.abs(line.levels(x[None]) - np.stack([table.level(value) for value in x], axis=1)).max()
     assert actual <= line.largest_error(table, inputs) and (bend or line.largest_error(table, inputs) == 0)
 

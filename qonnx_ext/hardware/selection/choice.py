@@ -14,7 +14,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import Shape, is_op, values_read
-from qonnx_ext.hardware.layers import add_layer
+from qonnx_ext.hardware.nodes import add_layer
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.targets import MAX_INTEGER_BITS, TARGETS, Options
 

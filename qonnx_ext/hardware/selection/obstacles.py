@@ -13,7 +13,7 @@ from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.labels import describe, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import is_finn_layer, is_op
-from qonnx_ext.hardware.layers import streams_of
+from qonnx_ext.hardware.nodes import streams_of
 from qonnx_ext.hardware.selection.choice import Role
 from qonnx_ext.hardware.selection.placement import Place, place
 from qonnx_ext.hardware.selection.planning import Plan

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import inputs_of, is_constant, is_finn_layer, is_op, shape_of, static_shape
-from qonnx_ext.hardware.layers import add_layer, add_relay, kind_of, streams_of
+from qonnx_ext.hardware.nodes import add_layer, add_pass_through, kind_of, streams_of
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.placement import Place, place
 from qonnx_ext.hardware.selection.rules import RULES
@@ -92,7 +92,7 @@ def _accompany_lone_layers(editor: Editor) -> None:
         if len(node.outputs) == 1 and not any(map(kind_of, neighbours)):
             editor.cursor = node
             moved = editor.copy(node, node.inputs)[0]
-            editor.replace(output, add_relay(editor, moved, shape_of(output)))
+            editor.replace(output, add_pass_through(editor, moved))
     editor.cursor = None
 
 

@@ -17,7 +17,7 @@ from qonnx_ext.graph.values import (
     is_constant,
     shape_of,
 )
-from qonnx_ext.hardware.layers import kind_of
+from qonnx_ext.hardware.nodes import kind_of
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.ops.arrays import shrink, varying_axes
 from qonnx_ext.ops.ranges import Range, declared_range

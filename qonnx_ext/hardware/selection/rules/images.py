@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import Shape, attribute, input_of, produced_by, shape_of
+from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
-from qonnx_ext.hardware.sliding_window import Axis, SlidingWindow
 from qonnx_ext.lowering.images import window_of
 from qonnx_ext.lowering.layers import depthwise_kernel, is_zero_insertion
 from qonnx_ext.lowering.pools import repetitions

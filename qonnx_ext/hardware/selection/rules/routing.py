@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import Shape, attribute, input_of, inputs_of, is_constant, produced_by, shape_of
-from qonnx_ext.hardware.layers import add_relay, kind_of
+from qonnx_ext.hardware.nodes import add_pass_through, kind_of
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.rules.images import windows
 from qonnx_ext.hardware.selection.rules.matrices import selection
@@ -96,7 +96,7 @@ def concat(planner: Planner, node: ir.Node) -> Choice:
     widths = [shape_of(value)[-1] for value in inputs]
     if Fault.WHOLE_CONCAT_WORDS in planner.target.faults:  # a relay is cheap to fold to the whole width
         editor = planner.editor
-        inputs = [v if shape_of(v)[-1] == widths[0] else add_relay(editor, v, shape_of(v)) for v in inputs]
+        inputs = [v if shape_of(v)[-1] == widths[0] else add_pass_through(editor, v) for v in inputs]
     sizes = (
         {"ChannelsPerStream": widths, "SIMD": 1} if planner.target.mixes_concat_types else {"ElemsPerStream": widths}
     )

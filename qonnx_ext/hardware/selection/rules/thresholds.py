@@ -10,10 +10,11 @@ import onnx_ir as ir
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import Shape, attribute, constant_of, datatype_of, input_of, optional_input, shape_of
 from qonnx_ext.hardware.cost import is_cheaper_fused
-from qonnx_ext.hardware.layers import kind_of, takes_any_output_type
+from qonnx_ext.hardware.nodes import kind_of
+from qonnx_ext.hardware.record import record_for
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.rules.arithmetic import elementwise
-from qonnx_ext.ops.multithreshold import channel_axis, read_staircase
+from qonnx_ext.ops.multithreshold import channel_axis, read_table
 from qonnx_ext.ops.ranges import Range
 
 
@@ -22,7 +23,7 @@ def multithreshold(planner: Planner, node: ir.Node) -> Choice:
     role = planner.role_for(source)
     if planner.options.quantizes_input and not planner.has_core:
         role = Role.STREAM
-    stairs, scale, bias = read_staircase(node)
+    stairs, scale, bias = read_table(node)
     if (scale, bias) != (1, 0):
         raise Refusal("its levels are scaled")
     if len(shape) not in (2, 4) or (len(stairs.thresholds) > 1 and channel_axis(node) != len(shape) - 1):
@@ -56,7 +57,8 @@ def label_selection(planner: Planner, node: ir.Node) -> Choice:
     if count is None or not is_plain or values.uses() or values.is_graph_output() or bounds.bipolar:
         raise Refusal("FINN gives only the indices of the largest values along the last axis")
     sizes = {"Labels": shape[-1], "K": int(np.ravel(count)[0]), "numInputVectors": list(shape[:-1])}
-    if sizes["K"] != 1 and not takes_any_output_type(planner.layer_before(source)):  # the type may need one more bit
+    before = planner.layer_before(source)
+    if sizes["K"] != 1 and not (before and record_for(before.op_type).takes_any_output_type(before)):
         source = elementwise(planner, "Add", source, planner.editor.constant([0], datatype="UINT2"), shape)
     labels = planner.layer("LabelSelect", [source], shape_of(indices), PE=1, **sizes)
     labels.type = indices.type

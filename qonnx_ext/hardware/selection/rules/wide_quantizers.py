@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import attribute, constant_of, input_of, produced_by, shape_of
-from qonnx_ext.hardware.lines import Line, add_requant, fitted_line
+from qonnx_ext.hardware.layers.requant import RequantFunction, add_requant
+from qonnx_ext.hardware.requantization import fit_requant
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.rules.arithmetic import elementwise
-from qonnx_ext.hardware.tables import Table
 from qonnx_ext.ops.elementwise import elementwise_of
+from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.quantizers import Quantizer, read_quantizer
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.scales.search import first_reaching
@@ -58,8 +59,8 @@ def _from_integers(planner: Planner, quantizer: Quantizer, levels: Range) -> ir.
             x = function(x, constant)
         return quantizer.level(x) >= targets
 
-    table = Table(first_reaching(reached, (rows, len(targets))), levels.min).for_integers(inputs)
-    line = fitted_line(table, inputs, levels)
+    table = ThresholdTable.of_vectors(first_reaching(reached, (rows, len(targets))), levels.min).for_integers(inputs)
+    line = fit_requant(table, inputs, levels)
     return add_requant(planner.editor, source, line) if line.largest_error(table, inputs) == 0 else None
 
 
@@ -80,4 +81,4 @@ def _from_floats(planner: Planner, node: ir.Node, quantizer: Quantizer, levels: 
     result = quantizer.source
     for addend in filter(None, (float(quantizer.zero_point), _WHOLE)):
         result = elementwise(planner, "Add", result, planner.editor.constant([addend]), shape_of(result))
-    return add_requant(planner.editor, result, Line(np.ones((1, 1)), np.full((1, 1), -_WHOLE), levels))
+    return add_requant(planner.editor, result, RequantFunction(np.ones((1, 1)), np.full((1, 1), -_WHOLE), levels))

@@ -1,0 +1,152 @@
+"""The layers that compute element by element, and the two that normalize a vector in floats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, set_datatype
+from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
+from qonnx_ext.hardware.layers.routing import range_of_types
+from qonnx_ext.hardware.layers.thresholding import gives_bipolar, table_of
+from qonnx_ext.hardware.nodes import FLOAT, kind_of, node_of
+from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.ops.ranges import Range, declared_range
+from qonnx_ext.targets import Fault, Target
+
+
+class _Arithmetic(Layer):
+    @classmethod
+    def takes_any_output_type(cls, node: ir.Node) -> bool:
+        return True
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        first, second = (_operand_range(typing, node, value) for value in inputs_of(node))
+        if first is None or second is None:
+            return None, FLOAT
+        match attribute(node, "Func", kind_of(node).removeprefix("Elementwise")).lower():
+            case "add":
+                bounds = first + second
+            case "mul":
+                bounds = first * second
+            case "sub":
+                bounds = _difference(typing, node, first, second)
+            case "max":
+                bounds = Range.between(np.maximum(first.low, second.low), np.maximum(first.high, second.high))
+            case _:  # a comparison or a quotient, which someone else has typed
+                return declared_range(node.outputs[0]), type_of(node.outputs[0])
+        return bounds, typing.output_type_for(node, bounds.hull())
+
+
+@record_of("ElementwiseAdd", "ElementwiseSub", "ElementwiseMul", "ElementwiseDiv", "ElementwiseMax")
+class Elementwise(_Arithmetic):
+    """Combines two streams, or a stream and a constant, with broadcasting."""
+
+    input_types = ("lhs_dtype", "rhs_dtype")
+    output_type = "out_dtype"
+
+    def limits(self) -> Folding:
+        return {"PE": self.outputs[0].channels}
+
+    def violations(self, target: Target, readers: Sequence[Layer]) -> Iterator[str]:
+        yield from super().violations(target, readers)
+        is_broadcast = any(stream.channels == 1 for stream in self.streams)
+        if is_broadcast and self.pe == self.outputs[0].channels > 1:
+            yield "an operand that is broadcast over the channels is misread where PE takes all channels at once"
+
+    def input_elements(self, port: int) -> int:
+        return min(self.pe, self.inputs[port].channels)
+
+
+@record_of("ChannelwiseOp")
+class ChannelwiseOp(_Arithmetic):
+    """FINN main's layer that adds, or multiplies by, one constant for each channel."""
+
+    input_types = ("inputDataType", "paramDataType")
+    output_type = "outputDataType"
+
+    def violations(self, target: Target, readers: Sequence[Layer]) -> Iterator[str]:
+        yield from super().violations(target, readers)
+        channels = self.outputs[0].channels
+        concats = [reader for reader in readers if reader.kind == "StreamingConcat"]
+        is_unlike_first_input = any(concat.inputs[0].channels != channels for concat in concats)
+        if Fault.WHOLE_CONCAT_WORDS in target.faults and is_unlike_first_input and self.pe != channels:
+            yield "before a Concat of unequal widths, PE must take all channels at once"
+
+
+@record_of("AddStreams")
+class AddStreams(Layer):
+    """FINN main's sum of two streams. It takes both in one datatype, and derives the result's from that."""
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        first, second, shared = _in_one_datatype(typing, node)
+        return first + second, (shared + shared).datatype
+
+
+@record_of("StreamingEltwise")
+class StreamingEltwise(Layer):
+    """FINN main's difference of two streams. The result has one bit more than they."""
+
+    input_types = ("inputDataType0", "inputDataType1")
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        first, second, shared = _in_one_datatype(typing, node)
+        return _difference(typing, node, first, second), f"INT{shared.bits + 1}"
+
+
+@record_of("LayerNorm")
+class LayerNorm(Layer):
+    """Normalizes each vector in floats, without gain or bias."""
+
+    output_type = "outputDataType"
+    parallelism = "SIMD"
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        return None, FLOAT
+
+    def cycles(self) -> None:
+        return None  # the FINNs and the styles count differently, and some count nothing
+
+
+@record_of("HWSoftmax")
+class HWSoftmax(LayerNorm):
+    """The Softmax of each vector, in floats. Only its attributes tell it from a LayerNorm here."""
+
+    input_types = ("input_data_type",)
+    output_type = ""
+
+
+def _operand_range(typing: Typing, node: ir.Node, value: ir.Value) -> Range | None:
+    """Return an operand's range, or None for floats. An integer constant gets the datatype that just holds it."""
+    bounds, data = typing.range_of(value), constant_of(value)
+    if data is None or (bounds is None and kind_of(node) != "ChannelwiseOp"):  # that layer has no floats
+        return bounds
+    is_per_channel = data.size == data.shape[-1]
+    bounds = Range.between(data.ravel(), data.ravel()) if is_per_channel else Range.between(data.min(), data.max())
+    set_datatype(value, datatype_for(bounds))
+    return bounds
+
+
+def _in_one_datatype(typing: Typing, node: ir.Node) -> tuple[Range, Range, Range]:
+    """Widen both streams to one datatype. Return their ranges, and the range of that datatype."""
+    first, second = typing.integers(node, port=0), typing.integers(node, port=1)
+    datatype = datatype_for(range_of_types(inputs_of(node)))
+    typing.widen_inputs(node, datatype)
+    return first, second, range_of_type(datatype)
+
+
+def _difference(typing: Typing, node: ir.Node, first: Range, second: Range) -> Range:
+    """Return the range of a difference. It is narrower for two tables of one input, which is how SiLU is quantized."""
+    halves = [node_of(value) for value in inputs_of(node) if kind_of(value.producer()) == "Thresholding"]
+    forks = {input_of(half).producer() for half in halves}
+    has_one_input = len(halves) == 2 and len(forks) == 1 and kind_of(forks.pop()) == "DuplicateStreams"
+    is_fixed = not any(attribute(half, "runtime_writeable_weights") or gives_bipolar(half) for half in halves)
+    if has_one_input and is_fixed and (inputs := typing.range_of(input_of(halves[0]))):
+        return table_of(halves[0]).range_of_difference(table_of(halves[1]), inputs.hull()).hull()
+    return first - second

@@ -1,0 +1,56 @@
+"""Lookup and LabelSelect, the layers that take or give indices."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import attribute, constant_of, input_of, set_datatype
+from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
+from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.ops.ranges import Range
+
+
+@record_of("Lookup")
+class Lookup(Layer):
+    """Takes one index in a cycle, and gives that whole row of an embedding table."""
+
+    input_types = ("InputType", "EmbeddingType")
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        embeddings = np.asarray(constant_of(input_of(node, 1)))
+        bounds = Range.between(embeddings.min(axis=0), embeddings.max(axis=0))
+        datatype = typing.output_type_for(node, bounds.hull())
+        set_datatype(input_of(node, 1), datatype)
+        return bounds, datatype
+
+    def limits(self) -> Folding:
+        return {}
+
+    def output_elements(self, port: int) -> int:
+        return self.outputs[0].channels
+
+
+@record_of("LabelSelect")
+class LabelSelect(Layer):
+    """Gives the indices of the K largest elements of a vector, one in a cycle."""
+
+    output_type = "outputDataType"
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        inputs, declared = typing.integers(node), range_of_type(type_of(input_of(node)))
+        if attribute(node, "K") > 1 and inputs.min == declared.min:  # the type's lowest value would get the label 0
+            typing.widen_inputs(node, Range.between(inputs.min - 1, declared.max).datatype)
+        labels = Range.between(0, attribute(node, "Labels") - 1)
+        return labels, attribute(node, "outputDataType") or labels.datatype
+
+    def limits(self) -> Folding:
+        return {"PE": self.inputs[0].channels}
+
+    def output_elements(self, port: int) -> int:
+        return 1
+
+    def cycles(self) -> int:
+        return self.attributes["Labels"] // self.pe  # FINN counts one vector, however many there are

@@ -1,0 +1,91 @@
+"""The layers that take the maximum or the sum over pixels."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.labels import describe
+from qonnx_ext.graph.values import attribute, input_of, set_attributes
+from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
+from qonnx_ext.hardware.layers.routing import Routing
+from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.ops.ranges import Range, declared_range
+from qonnx_ext.ops.windows import pool_sum_bits
+
+
+@record_of("Pool")
+class Pool(Layer):
+    """Reduces depthwise windows: to their maximum, or as QuantAvgPool to their sum shifted right by `Size`."""
+
+    input_types = ("InputDataType",)
+    output_type = "OutputDataType"
+    passes_bits_on = True
+    reads_depthwise_windows = True
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        bounds = typing.range_of(input_of(node))
+        if bounds is not None and max(bounds.low.size, bounds.high.size) > 1:
+            low, high = (end.reshape(-1, attribute(node, "Channels")) for end in (bounds.low, bounds.high))
+            bounds = Range.between(low.min(axis=0), high.max(axis=0))  # of each channel, over all taps
+        if attribute(node, "Function") == "MaxPool":
+            return bounds, type_of(input_of(node))
+        if attribute(node, "Function") == "QuantAvgPool" and bounds is not None:
+            return _shifted_sums(typing, node, bounds)
+        return declared_range(node.outputs[0]), type_of(node.outputs[0])
+
+
+@record_of("GlobalAccPool")
+class GlobalAccPool(Layer):
+    """Sums each channel over all pixels of a square image."""
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        _, height, width = attribute(node, "numInputVectors")
+        if height != width:
+            raise ModelError(f"{describe(node)} would sum {height} x {height} of its {height} x {width} pixels")
+        pixels = Range.between(height * width, height * width)
+        return typing.integers(node) * pixels, (range_of_type(type_of(input_of(node))) * pixels).datatype
+
+    def cycles(self) -> int:
+        return (self.inputs[0].size + self.outputs[0].size) // self.pe
+
+
+@record_of("StreamingMaxPool")
+class StreamingMaxPool(Routing):
+    """FINN main's maximum over windows that tile an image. PE counts only for a signal: an image moves by pixels."""
+
+    input_types = ("dataType",)
+    parallelism = "PE"
+
+    def input_elements(self, port: int) -> int:
+        return self.pe if 1 in self.attributes["ImgDim"] else self.inputs[0].channels
+
+    output_elements = input_elements
+
+    def cycles(self) -> int:
+        return self.inputs[0].size // self.input_elements(0) + self.outputs[0].size // self.output_elements(0)
+
+
+def _shifted_sums(typing: Typing, node: ir.Node, bounds: Range) -> OutputType:
+    """The hardware shifts by `Size`, and FINN's Python model by what the two datatypes imply. These must agree."""
+    declared = range_of_type(type_of(input_of(node)))
+    taps, shift = math.prod(attribute(node, "KernelSize")), attribute(node, "Size")
+    sum_bits = pool_sum_bits(declared.bits, taps)
+    if sum_bits - shift < 2:
+        raise ModelError(f"{describe(node)} shifts its sums of {sum_bits} bits by {shift}, so next to nothing is left")
+    # That width falls one bit short of some signed sums. Without a shift, Python and hardware agree on any width.
+    if bounds.min * taps < -(2 ** (sum_bits - 1)):
+        if shift:
+            raise ModelError(
+                f"{describe(node)} has signed sums that FINN's {sum_bits} bits do not hold;"
+                " give the quantizer before it a narrow or an unsigned range"
+            )
+        sum_bits += 1
+    set_attributes(node, {"AccumBits": sum_bits})
+    low, high = (np.floor(end * taps / 2**shift) for end in (bounds.low, bounds.high))
+    return Range.between(low, high), f"{'INT' if declared.min < 0 else 'UINT'}{sum_bits - shift}"

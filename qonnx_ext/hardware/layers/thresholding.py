@@ -1,0 +1,79 @@
+"""Thresholding, the layer that quantizes by a binary search in a table of thresholds."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from qonnx_ext.graph.values import attribute, constant_of, input_of, set_attributes
+from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
+from qonnx_ext.hardware.nodes import FLOAT, is_rtl
+from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.ops.multithreshold import ThresholdTable
+from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range
+from qonnx_ext.targets import Fault
+
+_ANY_FLOAT = Range.between(-LARGEST_FLOAT, LARGEST_FLOAT / 2)  # the largest stands for a threshold never reached
+
+
+@record_of("Thresholding")
+class Thresholding(Layer):
+    input_types = ("inputDataType", "weightDataType")
+    output_type = "outputDataType"
+
+    @classmethod
+    def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
+        table, inputs = table_of(node), typing.range_of(input_of(node))
+        levels, datatype = output_levels(typing, node, table, inputs)
+        if datatype != "BIPOLAR":
+            if attribute(node, "runtime_writeable_weights"):
+                levels = _every_level(table)
+            # The RTL style derives its output width and its stages from the number of steps.
+            outputs = range_of_type(datatype)
+            missing_steps = outputs.max - outputs.min - table.steps
+            if missing_steps > (0 if Fault.FULL_TABLES in typing.options.target.faults else 1):
+                table = table.filled(outputs)
+        table = table.for_floats() if inputs is None else table.for_integers(inputs)
+        threshold_type = FLOAT if inputs is None else _threshold_type(typing, node, table)
+        typing.editor.set_input(node, 1, typing.editor.constant(table.thresholds, datatype=threshold_type))
+        set_attributes(node, {"numSteps": table.steps, "ActVal": table.lowest})
+        return levels, datatype
+
+    def bit_operations(self) -> int:
+        comparisons = self.outputs[0].size * self.attributes["numSteps"].bit_length()
+        return comparisons * self.inputs[0].element_bits
+
+
+def table_of(node: ir.Node, port: int = 1) -> ThresholdTable:
+    """Read the thresholds at this input of a layer. A bipolar layer counts from 0, like a binary one."""
+    thresholds = constant_of(input_of(node, port))
+    assert thresholds is not None
+    return ThresholdTable.of_vectors(
+        np.sort(thresholds, axis=1), 0 if gives_bipolar(node) else attribute(node, "ActVal", 0)
+    )
+
+
+def gives_bipolar(node: ir.Node) -> bool:
+    return attribute(node, "outputDataType") == "BIPOLAR"
+
+
+def output_levels(typing: Typing, node: ir.Node, table: ThresholdTable, inputs: Range | None) -> OutputType:
+    """Return the levels that these inputs reach in a table, and the datatype that holds all of its levels."""
+    if gives_bipolar(node):
+        return range_of_type("BIPOLAR"), "BIPOLAR"
+    return table.levels_of_each(inputs or _ANY_FLOAT), typing.output_type_for(node, _every_level(table))
+
+
+def _every_level(table: ThresholdTable) -> Range:
+    return Range.between(table.lowest, table.lowest + table.steps)
+
+
+def _threshold_type(typing: Typing, node: ir.Node, table: ThresholdTable) -> str:
+    """Return a datatype with the input's sign. RTL saturates its input to this type, whereas HLS would wrap it."""
+    inputs, options = range_of_type(type_of(input_of(node))), typing.options
+    lowest, highest = int(table.thresholds.min()), int(table.thresholds.max())
+    is_signed = inputs.min < 0
+    saturates = is_rtl(node) and not (is_signed and Fault.SATURATES_SIGNED_LATE in options.target.faults)
+    if saturates and options.narrows_datatypes and not attribute(node, "runtime_writeable_weights"):
+        return datatype_for(Range.between(max(lowest - 1, inputs.min), highest), signed=is_signed)
+    return datatype_for(Range.between(inputs.min, max(highest, inputs.max)))

@@ -1,0 +1,143 @@
+"""ConvolutionInputGenerator, FINN's sliding window. Where its RTL works was found by simulating random windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from qonnx_ext.graph.values import Shape
+from qonnx_ext.hardware.layers.routing import Routing
+from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.targets import Target
+
+
+@record_of("ConvolutionInputGenerator")
+class ConvolutionInputGenerator(Routing):
+    """Gives the pixels under each position of a kernel: tap by tap, or with `parallel_window` all taps in one word."""
+
+    output_type = "outputDataType"
+    is_window_generator = True
+
+    @property
+    def geometry(self) -> SlidingWindow:
+        settings = [self.attributes.get(name, (1, 1)) for name in ("IFMDim", "ConvKernelDim", "Stride", "Dilation")]
+        rows, columns = (Axis(*along_axis) for along_axis in zip(*settings))
+        return SlidingWindow(rows, columns, self.attributes["IFMChannels"], bool(self.attributes.get("depthwise")))
+
+    @property
+    def is_parallel(self) -> bool:
+        return bool(self.attributes.get("parallel_window"))
+
+    def switches(self) -> dict[str, list[int]]:
+        return {"parallel_window": [0, 1] if self.style == "rtl" else [0]}
+
+    def violations(self, target: Target, readers: Sequence[Layer]) -> Iterator[str]:
+        if self.style == "rtl" and not self.geometry.works(self.simd, self.is_parallel):
+            yield "FINN's sliding window does not work for this image at that SIMD and parallel_window"
+        yield from super().violations(target, readers)
+
+    def output_elements(self, port: int) -> int:
+        return self.simd * math.prod(self.attributes["ConvKernelDim"]) if self.is_parallel else self.simd
+
+    def cycles(self) -> int | None:
+        window = self.geometry
+        rows, columns, folds = window.rows, window.columns, window.channels // self.simd
+        is_signal = 1 in (rows.size, columns.size)
+        if self.style == "rtl" and (self.is_parallel or window.kernel == (1, 1)):
+            return self.inputs[0].size // self.simd + 2
+        if self.style != "rtl" or is_signal:
+            return None  # the FINNs count these differently
+        # It fills its buffer, and then takes for each row of windows as long as writing them or reading on does.
+        writing = columns.outputs * math.prod(window.kernel) * folds
+        reading = columns.stride * columns.size * folds
+        cycles = window.buffered_pixels * folds + rows.outputs * max(writing, reading)
+        if window.is_depthwise:
+            cycles += rows.outputs * columns.outputs * (columns.stride - 1) * (folds - 1)
+            cycles += (rows.stride - 1) * columns.size * folds
+        return cycles
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The rows or the columns of an image, and how a kernel moves along them."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        """The number of pixels from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.size - self.span) // self.stride + 1
+
+    @property
+    def used(self) -> int:
+        """The number of pixels up to the end of the last window."""
+        return self.span + (self.outputs - 1) * self.stride
+
+    def workable(self) -> Axis:
+        """Return an axis with the same windows that the generator gets right. It may need the image cropped.
+
+        The generator miscounts if half the pixels are unused, and refuses a stride that is longer than the image.
+        """
+        if self.outputs > 1:
+            return self
+        size = self.span if self.size >= 2 * self.span else self.size
+        return replace(self, size=size, stride=size - self.span + 1)
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """The geometry of a ConvolutionInputGenerator. Its *folds* are the words that make up a pixel."""
+
+    rows: Axis
+    columns: Axis
+    channels: int
+    is_depthwise: bool
+
+    @property
+    def kernel(self) -> Shape:
+        return self.rows.kernel, self.columns.kernel
+
+    @property
+    def buffered_pixels(self) -> int:
+        """The number of pixels in the stream from a window's first tap to its last."""
+        return (self.rows.span - 1) * self.columns.size + self.columns.span
+
+    def works(self, simd: int, parallel_window: bool) -> bool:
+        """Tell whether the RTL gives the right windows with this folding."""
+        folds = self.channels // simd
+        if parallel_window or self.kernel == (1, 1):
+            return self._works_in_parallel(folds)
+        loops = [self.rows.outputs, self.columns.outputs, *self.kernel, folds]
+        return _counter_has_bits(loops) and self._jumps_fit_buffer(folds)
+
+    def _works_in_parallel(self, folds: int) -> bool:
+        if folds > 1 and not self.is_depthwise and self.kernel != (1, 1):
+            return False
+        # The line buffers give zeros where hardly a pixel lies between one row of a window and the next.
+        if self.rows.kernel > 1 and self.columns.size > 1 and self.columns.size - self.columns.span < 2:
+            return False
+        return _counter_has_bits([self.rows.outputs, self.columns.outputs, folds])
+
+    def _jumps_fit_buffer(self, folds: int) -> bool:
+        """Tell whether the jumps to the next window and to the next row of windows stay within the buffer."""
+        rows, columns, taps = self.rows, self.columns, math.prod(self.kernel)
+        window_words = self.buffered_pixels * folds
+        skipped_pixels = (rows.stride - 1) * columns.size
+        spare_pixels = max(0, columns.stride - 1 - taps) + max(0, skipped_pixels - taps)
+        to_next_window = columns.stride * folds + 1 - window_words
+        to_next_row = (columns.size - columns.used + columns.span + skipped_pixels) * folds + 1 - window_words
+        return max(abs(to_next_window), abs(to_next_row)) <= window_words + spare_pixels * folds
+
+
+def _counter_has_bits(loops: list[int]) -> bool:
+    """The loop counter has log2(longest loop - 1) bits, and the innermost loop that repeats counts one less."""
+    repeating = [count for count in loops if count > 1]
+    return len(repeating) > 1 or math.prod(repeating) > 2
