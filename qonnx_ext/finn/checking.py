@@ -16,6 +16,7 @@ from qonnx_ext.finn import upstream
 from qonnx_ext.finn.configuration import check_values
 from qonnx_ext.finn.journal import Topic, record_verification
 from qonnx_ext.finn.messages import tell, warn
+from qonnx_ext.graph import build_folder
 from qonnx_ext.hardware.requantization import Replacement
 from qonnx_ext.verification import verify_step
 
@@ -79,7 +80,7 @@ def report_approximation(
         compare_outputs(exact, result, wishes.samples) if replaced else {"output_error": 0.0, "top1_agreement": None}
     )
     saved = sum(replacement.saved_bits for replacement in replaced)
-    path = Path(cfg.output_dir, "report", "approximation.json")
+    path = Path(cfg.output_dir, build_folder.APPROXIMATION)
     path.parent.mkdir(parents=True, exist_ok=True)
     layers = [asdict(replacement) for replacement in replaced]
     path.write_text(json.dumps({"layers": layers, "saved_bits": saved, **figures}, indent=2))

@@ -1,17 +1,13 @@
-"""What our steps make of FINN's DataflowBuildConfig, and of the files that it names."""
+"""What our steps make of FINN's DataflowBuildConfig."""
 
 from __future__ import annotations
 
-import json
+import dataclasses
 import math
-from pathlib import Path
 from typing import Any
-
-from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
-from qonnx_ext.finn.messages import warn
 from qonnx_ext.targets import FINN_PLUS, Options
 
 # Every option that a replaced step of any FINN reads. A test holds this against the installed FINN's source.
@@ -35,22 +31,28 @@ LEFT_TO_FINN = {  # our step calls FINN's, which reads them
 }
 WARNED_ABOUT = {"verify_save_full_context": "saves no iteration contexts of FINNLoop nodes"}
 
-_ADDED_LATER = ("Defaults", "StreamingFIFO", "StreamingDataWidthConverter", "IODMA", "InnerShuffle", "OuterShuffle")
-_NAMES_SHOWN = 40
 _STOCK_REQUANT_BITS = 9
 
 
 def options_of(cfg: Any) -> Options:
-    has_files = bool(cfg.folding_config_file or cfg.specialize_layers_config_file)
-    requant_bits = getattr(cfg, "requant_bitwidth_threshold", _STOCK_REQUANT_BITS) or math.inf
+    """Read the options that decide the layers, with all of our savings."""
+    requant_bits = _requant_bits(cfg)
     return Options(
         target=upstream.installed_target() or FINN_PLUS,
         standalone_thresholds=cfg.standalone_thresholds,
-        keeps_stock_layers=has_files,
         shuffles_input=not getattr(cfg, "infer_shuffle_skip_first", True),
-        requant_from_bits=requant_bits if has_files or requant_bits != _STOCK_REQUANT_BITS else None,
+        requant_from_bits=None if requant_bits == _STOCK_REQUANT_BITS else requant_bits,
         narrows_datatypes=cfg.minimize_bit_width,
     )
+
+
+def options_like_stock(cfg: Any) -> Options:
+    """Read the same options, without the savings that would rename a layer of stock FINN."""
+    return dataclasses.replace(options_of(cfg), keeps_stock_layers=True, requant_from_bits=_requant_bits(cfg))
+
+
+def _requant_bits(cfg: Any) -> float:
+    return getattr(cfg, "requant_bitwidth_threshold", _STOCK_REQUANT_BITS) or math.inf
 
 
 def check_values(cfg: Any) -> None:
@@ -66,29 +68,3 @@ def check_values(cfg: Any) -> None:
         raise ModelError(f"verify_steps has {unknown[0]!r}; the known ones are {[kind.value for kind in kinds]}")
     if listed:
         cfg.verify_steps = [known[step] for step in listed]
-
-
-def thresholding_layers_named(cfg: Any) -> int:
-    """How many the user's files were written for."""
-    paths = filter(None, (cfg.folding_config_file, cfg.specialize_layers_config_file))
-    return max((sum(name.startswith("Thresholding_") for name in _entries(path)) for path in paths), default=0)
-
-
-def _entries(path: str | Path | dict[str, Any]) -> list[str]:
-    try:
-        return list(path if isinstance(path, dict) else json.loads(Path(path).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from error
-
-
-def report_unmatched_entries(path: str | Path | None, model: ModelWrapper) -> None:
-    """Of a folding or specialization file."""
-    if path is None:
-        return
-    names = [node.name for node in model.graph.node]
-    loops = tuple(f"{node.name}_" for node in model.graph.node if node.op_type == "FINNLoop")
-    if unmatched := [
-        name for name in _entries(path) if name not in names and not name.startswith((*_ADDED_LATER, *loops))
-    ]:
-        shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
-        warn(f"{str(path)!r} has entries that match no layer: {', '.join(unmatched)}. The layers are: {shown}")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 from pathlib import Path
 from typing import Any
 
 from qonnx.core.modelwrapper import ModelWrapper
-from qonnx.transformation.infer_datatypes import InferDataTypes
 
 from qonnx_ext import pipelines
 from qonnx_ext.finn import upstream
@@ -21,27 +19,30 @@ from qonnx_ext.finn.checking import (
     report_approximation,
     require_equivalent,
 )
-from qonnx_ext.finn.configuration import WARNED_ABOUT, options_of, report_unmatched_entries, thresholding_layers_named
+from qonnx_ext.finn.configuration import WARNED_ABOUT, options_of
+from qonnx_ext.finn.conversion import has_foreign_layers, numbered, specialized, with_datatypes, with_layers
 from qonnx_ext.finn.journal import Topic
 from qonnx_ext.finn.messages import tell, warn
 from qonnx_ext.finn.partition import is_placed_by_hand, write_partition
+from qonnx_ext.finn.user_files import (
+    FOLDING_ATTRIBUTES,
+    options_for_files,
+    report_unmatched_entries,
+    run_stock_step,
+    write_template,
+)
+from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
-from qonnx_ext.graph.names import NamePool, give_readable_names
+from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.graph.runner import Pass
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
-from qonnx_ext.hardware.layers import LAYERS, without_style
 from qonnx_ext.hardware.requantization import Replacement, approximate_tables
-from qonnx_ext.hardware.selection.obstacles import describe_obstacles, record_reasons
+from qonnx_ext.hardware.selection.obstacles import describe_obstacles
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
-from qonnx_ext.targets import Fault, Options
+from qonnx_ext.targets import Fault
 from qonnx_ext.transformations import cleanup_model
-
-_FOLDING_ATTRIBUTES = [
-    *("PE", "SIMD", "parallel_window", "ram_style", "ram_style_thresholds", "resType", "mem_mode"),
-    *("runtime_writeable_weights", "depth_trigger_uram", "depth_trigger_bram", "EmbFold", "SeqFold"),
-]
 
 
 @build_step
@@ -70,14 +71,15 @@ def step_tidy_up(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
 @build_step
 def step_streamline(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """Propagate the scales, then lower to channels-last streams."""
-    options = options_of(cfg)
+    result = pipelines.rewrite(model, pipelines.streamline)
+    options = options_for_files(result, cfg, wishes.approximate)
 
     def price_withheld_savings(editor: Editor) -> None:
         if options.keeps_stock_layers and (saving := pipelines.withheld_saving(editor, options)):
             tell(f"the layers stay as your configuration file knows them; without a file, we would save {saving}")
 
     lower = functools.partial(pipelines.lower, options=options)
-    result = pipelines.rewrite(model, pipelines.streamline, price_withheld_savings, lower)
+    result = pipelines.rewrite(result, pipelines.make_static, price_withheld_savings, lower)
     give_readable_names(result.graph)
     require_equivalent("step_streamline", model, result, wishes)
     check_on_reference_data(result, cfg, "STREAMLINED_PYTHON")
@@ -87,17 +89,13 @@ def step_streamline(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapp
 @build_step
 def step_convert_to_hw(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """Carry the plan out. What blocks it stays, with its reason, since a step of the user's may yet convert that."""
-    options = options_of(cfg)
+    options = options_for_files(model, cfg, wishes.approximate)
     approximations: list[Replacement] = []
 
     def approximate(editor: Editor) -> None:
         approximations.extend(approximate_tables(editor, options))
 
-    result, named = _converted(model, options), thresholding_layers_named(cfg)
-    if options.target.has_floats and named > len(result.get_nodes_by_op_type("Thresholding")):
-        # Stock FINN quantizes a float input in hardware. A file written for that numbers all other tables one higher.
-        like_stock = _converted(model, dataclasses.replace(options, quantizes_input=True))
-        result = like_stock if named == len(like_stock.get_nodes_by_op_type("Thresholding")) else result
+    result = with_layers(model, options)
     give_readable_names(result.graph)
     require_equivalent("step_convert_to_hw", model, result, wishes)
     if wishes.approximate:
@@ -110,13 +108,13 @@ def step_convert_to_hw(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWr
 @build_step
 def step_minimize_bit_width_initial(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """Set the datatypes of all layers from the exact ranges of their streams."""
-    return _typed(model, cfg)
+    return with_datatypes(model, options_of(cfg))
 
 
 @build_step
 def step_minimize_bit_width_datatype_only(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """The same step, under its name in the phases of Xilinx dev."""
-    return _typed(model, cfg)
+    return with_datatypes(model, options_of(cfg))
 
 
 @build_step
@@ -128,27 +126,18 @@ def step_create_dataflow_partition(model: ModelWrapper, cfg: Any, wishes: Wishes
     if obstacles.text:
         warn(obstacles.text, Topic.PLACEMENT)
     if is_placed_by_hand(model):
-        return upstream.stock("step_create_dataflow_partition")(model, cfg)
-    partition = write_partition(model, Path(cfg.output_dir, "intermediate_models"), cfg.save_intermediate_models)
-    template = Path(cfg.output_dir, "template_specialize_layers_config.json")
-    upstream.stock("extract_model_config_to_json")(partition, template, ["preferred_impl_style"])
+        return run_stock_step("step_create_dataflow_partition", model, cfg)
+    folder = Path(cfg.output_dir)
+    partition = write_partition(model, folder, cfg.save_intermediate_models)
+    write_template(partition, folder / build_folder.SPECIALIZATION_TEMPLATE, ["preferred_impl_style"], cfg)
     return partition
 
 
 @build_step
 def step_specialize_layers(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """FINN's step. Each layer keeps its name in the user's file, and entries that match no layer are reported."""
-    origins = {node.output[0]: origin_of(node) for node in model.graph.node}
-    if cfg.specialize_layers_config_file is None and not _has_foreign_layers(model):
-        # The step's own inference of shapes and datatypes is quadratic, and has nothing to add here.
-        result = model.transform(upstream.stock("SpecializeLayers")(cfg._resolve_fpga_part()))
-    else:
-        result = upstream.stock("step_specialize_layers")(model, cfg)
-    report_unmatched_entries(cfg.specialize_layers_config_file, _numbered(model))
-    for node in result.graph.node:
-        if not node.metadata_props and node.output[0] in origins:
-            node.metadata_props.add(key=ORIGIN_KEY, value=origins[node.output[0]])
-    result = _numbered(result)
+    result = specialized(model, cfg)
+    report_unmatched_entries(cfg.specialize_layers_config_file, numbered(model))
     in_rtl = [node.name for node in result.get_nodes_by_op_type("MVAU_rtl")]
     if in_rtl and (fault := Fault.STALLED_MVU_LOSES_INPUT) in options_of(cfg).target.faults:
         warn(f"{', '.join(in_rtl)} may compute wrong sums on this FINN: {fault.value}. Prefer the style 'hls'")
@@ -161,14 +150,14 @@ def step_target_fps_parallelization(model: ModelWrapper, cfg: Any, wishes: Wishe
     budget = cfg._resolve_cycles_per_frame()
     if budget is None:
         return model
-    if _has_foreign_layers(model):
-        model = upstream.stock("step_target_fps_parallelization")(model, cfg)
+    if has_foreign_layers(model):
+        model = run_stock_step("step_target_fps_parallelization", model, cfg)
     limits = {"budget": budget, "max_weight_bits": cfg.mvau_wwidth_max, "relaxes": cfg.folding_two_pass_relaxation}
     options = options_of(cfg)
     fold = functools.partial(fold_for_cycles, target=options.target, cycles=upstream.cycles_of, **limits)
-    result = _numbered(pipelines.rewrite(model, functools.partial(set_datatypes, options=options), fold))
+    result = numbered(pipelines.rewrite(model, functools.partial(set_datatypes, options=options), fold))
     folder = cfg.get_report_directory() if hasattr(cfg, "get_report_directory") else Path(cfg.output_dir)
-    upstream.stock("extract_model_config_to_json")(result, folder / "auto_folding_config.json", _FOLDING_ATTRIBUTES)
+    write_template(result, folder / build_folder.AUTO_FOLDING, FOLDING_ATTRIBUTES, cfg)
     return result
 
 
@@ -176,15 +165,15 @@ def step_target_fps_parallelization(model: ModelWrapper, cfg: Any, wishes: Wishe
 def step_apply_folding_config(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """FINN's step, then the check of every layer against the constraints of its generator."""
     if cfg.folding_config_file is not None:
-        model = upstream.stock("step_apply_folding_config")(model, cfg)
+        model = run_stock_step("step_apply_folding_config", model, cfg)
         report_unmatched_entries(cfg.folding_config_file, model)
-    return pipelines.rewrite(_numbered(model), _folding_check(cfg))
+    return pipelines.rewrite(numbered(model), _folding_check(cfg))
 
 
 @build_step
 def step_minimize_bit_width(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
     """Set the datatypes once more, since the folding file may have made weights writeable, and check the folding."""
-    result = _typed(model, cfg, _folding_check(cfg))
+    result = with_datatypes(model, options_of(cfg), _folding_check(cfg))
     if result.get_nodes_by_op_type("FINNLoop"):
         for name in (name for name in WARNED_ABOUT if getattr(cfg, name)):
             warn(f"with our steps, {name} {WARNED_ABOUT[name]}")
@@ -200,7 +189,7 @@ def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, wishes: Wishes
         report(upstream.stock("step_transpose_decomposition")(model, cfg), cfg)
     else:
         model = report(model, cfg)
-    performance = Path(cfg.output_dir, "report", "estimate_network_performance.json")
+    performance = Path(cfg.output_dir, build_folder.estimate_report("network_performance"))
     if cfg.target_fps is not None and performance.exists():
         figures = json.loads(performance.read_bytes())
         if figures["max_cycles"] > cfg._resolve_cycles_per_frame():
@@ -211,40 +200,12 @@ def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, wishes: Wishes
     return model
 
 
-def _converted(model: ModelWrapper, options: Options) -> ModelWrapper:
-    def convert_to_hardware(editor: Editor) -> None:
-        plan = pipelines.plan_for(editor, options)
-        record_reasons(editor, plan)
-        pipelines.make_layers(editor, plan)
-
-    return pipelines.rewrite(model, pipelines.make_static, convert_to_hardware)
-
-
-def _typed(model: ModelWrapper, cfg: Any, *further: Pass) -> ModelWrapper:
-    result = pipelines.rewrite(model, functools.partial(set_datatypes, options=options_of(cfg)), *further)
-    return result.transform(InferDataTypes()) if _has_foreign_layers(result) else result
-
-
 def _folding_check(cfg: Any) -> Pass:
     def check_folding(editor: Editor) -> None:
         for change in hold_to_constraints(editor, options_of(cfg).target):
             (warn if cfg.folding_config_file else tell)(change)
 
     return check_folding
-
-
-def _has_foreign_layers(model: ModelWrapper) -> bool:
-    """Such as attention, loops or the user's own, whose rules only FINN knows."""
-    kinds = {without_style(node.op_type) for node in model.graph.node if "finn" in node.domain}
-    return not kinds <= LAYERS.keys()
-
-
-def _numbered(model: ModelWrapper) -> ModelWrapper:
-    """With the names by which FINN's configuration files know the layers."""
-    names = NamePool(())
-    for node in model.graph.node:
-        node.name = names.fresh(node.op_type)
-    return model
 
 
 STEPS: dict[str, Step] = {name: step for name, step in globals().items() if name.startswith("step_")}

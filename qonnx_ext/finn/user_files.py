@@ -1,0 +1,151 @@
+"""The user's folding and specialization files: which design they were written for, and never writing over them.
+
+These files know a layer only by its kind and number. Our savings split, drop and rename layers, so a file that was
+written for stock FINN needs them left out, while a file that one of our builds wrote needs them kept.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.custom_op.registry import getCustomOp
+
+from qonnx_ext import pipelines
+from qonnx_ext.errors import ModelError
+from qonnx_ext.finn import upstream
+from qonnx_ext.finn.configuration import options_like_stock, options_of
+from qonnx_ext.finn.conversion import numbered, specialized, with_layers
+from qonnx_ext.finn.messages import warn
+from qonnx_ext.finn.partition import split_off_layers
+from qonnx_ext.graph.files import write_atomically
+from qonnx_ext.hardware.folding import hold_to_constraints
+from qonnx_ext.hardware.requantization import approximate_tables
+from qonnx_ext.targets import Options
+
+FOLDING_ATTRIBUTES = [
+    *("PE", "SIMD", "parallel_window", "ram_style", "ram_style_thresholds", "resType", "mem_mode"),
+    *("runtime_writeable_weights", "depth_trigger_uram", "depth_trigger_bram", "EmbFold", "SeqFold"),
+]
+_ADDED_LATER = ("Defaults", "StreamingFIFO", "StreamingDataWidthConverter", "IODMA", "InnerShuffle", "OuterShuffle")
+_NAMES_SHOWN = 40
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class _Misfit:
+    """How badly the files suit a design. The fields count in this order."""
+
+    unmatched: list[int]  # for each file, the entries that match no layer
+    leaves_layers_out: bool
+    is_reordered: bool  # only of files that leave no layer out
+    has_impossible_folding: bool
+    options: Options = dataclasses.field(compare=False)
+
+
+def options_for_files(model: ModelWrapper, cfg: Any, approximate: bool) -> Options:
+    """Choose the options that turn a streamlined model into the layers that the user's files were written for."""
+    ours = options_of(cfg)
+    if cfg.folding_config_file is None and cfg.specialize_layers_config_file is None:
+        return ours
+    misfit = functools.partial(_misfit, model, cfg, approximate)
+    own = misfit(ours)
+    if own == _Misfit([0] * len(own.unmatched), False, False, False, ours):
+        return ours
+    stock = misfit(options_like_stock(cfg))
+    if ours.target.has_floats and any(stock.unmatched):
+        # Stock FINN quantizes a float input in hardware, which numbers all other Thresholding layers one higher.
+        quantizing = misfit(dataclasses.replace(stock.options, quantizes_input=True))
+        stock = quantizing if quantizing.unmatched < stock.unmatched else stock
+    # A few entries that suit both designs were most likely written by hand, for the layers of stock FINN.
+    in_order_of_preference = (stock, own) if own.leaves_layers_out else (own, stock)
+    return min(in_order_of_preference).options
+
+
+def _misfit(model: ModelWrapper, cfg: Any, approximate: bool, options: Options) -> _Misfit:
+    """Build the layers on trial, and hold the files against them."""
+    paths = (cfg.folding_config_file, cfg.specialize_layers_config_file)
+    entries_of_files = [None if path is None else _layers_named(path) for path in paths]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = with_layers(model, options)
+        if approximate:
+            model = pipelines.rewrite(model, functools.partial(approximate_tables, options=options))
+        _, partition = split_off_layers(model)
+        names_for_styles = [node.name for node in numbered(partition).graph.node]
+        partition = specialized(partition, cfg)
+        names_for_folding = [node.name for node in partition.graph.node if _has_folding_entry(node)]
+        is_possible = _takes_folding(partition, cfg.folding_config_file, options)
+
+    names_of_design = (names_for_folding, names_for_styles)
+    pairs = [(entries, names) for entries, names in zip(entries_of_files, names_of_design) if entries is not None]
+    unmatched = [len({*entries} - {*names}) for entries, names in pairs]
+    complete = [(entries, names) for entries, names in pairs if len(entries) >= len(names)]
+    is_reordered = any(_in_common(entries, names) != _in_common(names, entries) for entries, names in complete)
+    return _Misfit(unmatched, not complete, is_reordered, not is_possible, options)
+
+
+def _has_folding_entry(node: Any) -> bool:
+    return not getCustomOp(node).get_nodeattr_types().keys().isdisjoint(FOLDING_ATTRIBUTES)
+
+
+def _takes_folding(partition: ModelWrapper, path: str | Path | None, options: Options) -> bool:
+    """Layers of the same names may differ in their channels, which PE and SIMD must divide."""
+    if path is None:
+        return True
+    folded = partition.transform(upstream.stock("ApplyConfig")(path))
+    try:
+        pipelines.rewrite(folded, functools.partial(hold_to_constraints, target=options.target))
+    except ModelError:
+        return False
+    return True
+
+
+def _in_common(names: list[str], others: list[str]) -> list[str]:
+    return list(filter(set(others).__contains__, names))
+
+
+def _layers_named(path: str | Path | dict[str, Any]) -> list[str]:
+    """List a file's entries, without those for layers that only later steps add."""
+    try:
+        entries = path if isinstance(path, dict) else json.loads(Path(path).read_bytes())
+        return [name for name in entries if not name.startswith(_ADDED_LATER)]
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from error
+
+
+def report_unmatched_entries(path: str | Path | None, model: ModelWrapper) -> None:
+    """Warn of the entries of a folding or specialization file that match no layer."""
+    if path is None:
+        return
+    names = [node.name for node in model.graph.node]
+    loops = tuple(f"{node.name}_" for node in model.get_nodes_by_op_type("FINNLoop"))
+    if unmatched := [name for name in _layers_named(path) if name not in names and not name.startswith(loops)]:
+        shown = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+        warn(f"{str(path)!r} has entries that match no layer: {', '.join(unmatched)}. The layers are: {shown}")
+
+
+def write_template(partition: ModelWrapper, path: Path, attributes: list[str], cfg: Any) -> None:
+    """Write these attributes of all layers for the user to edit, unless the build reads this very file."""
+    if not (path.exists() and any(map(path.samefile, _files_read(cfg)))):
+        upstream.stock("extract_model_config_to_json")(partition, path, attributes)
+
+
+def run_stock_step(name: str, model: ModelWrapper, cfg: Any) -> ModelWrapper:
+    """Run a stock step that writes a template, and put the user's file back if the template has replaced it."""
+    contents = {path: path.read_bytes() for path in _files_read(cfg)}
+    try:
+        return upstream.stock(name)(model, cfg)
+    finally:
+        for path, content in contents.items():
+            if path.read_bytes() != content:
+                write_atomically(path, content)
+
+
+def _files_read(cfg: Any) -> list[Path]:
+    named = (cfg.folding_config_file, cfg.specialize_layers_config_file)
+    return [Path(path) for path in named if isinstance(path, (str, Path)) and Path(path).is_file()]
