@@ -37,12 +37,10 @@ def replace_steps(
     return [replacement or step for step, replacement in listed]
 
 
-def put_steps_into(
-    cfg: Any, *, approximate: bool = False, samples: int | None = None, around: Callable[[Step], Step] | None = None
-) -> None:
+def put_steps_into(cfg: Any, *, approximate: bool = False, samples: int | None = None) -> None:
     """Make `cfg.steps` a list of functions with ours in place, and check `start_step` and `stop_step` against it.
 
-    `around` wraps every step, also those that a phase calls. ESTIMATE_STEP works as `stop_step` on every FINN.
+    ESTIMATE_STEP works as `stop_step` on every FINN.
     """
     resolve = upstream.builder_module("build_dataflow").resolve_build_steps
     cfg.steps = replace_steps(cfg.steps, approximate=approximate, samples=samples)
@@ -62,8 +60,28 @@ def put_steps_into(
     for option in ("start_step", "stop_step"):
         if (name := getattr(cfg, option)) not in (None, *names):
             raise ModelError(f"{option} is {name!r}, but this build has only {', '.join(names)}")
-    if around is not None:
-        cfg.steps = [_wrapped(step, around) for step in cfg.steps]
+
+
+def wrap_steps(cfg: Any, around: Callable[[Step], Step]) -> None:
+    """After `put_steps_into`, wrap every step, also those that a phase calls."""
+    for index, step in enumerate(cfg.steps):
+        inner = {name: around(called) for name, called in _steps_of_phase(step).items()}
+        cfg.steps[index] = _rebound(step, inner) if inner else around(step)
+
+
+def step_names(cfg: Any) -> tuple[list[str], list[str]]:
+    """After `put_steps_into`, name the steps before `start_step` and those that will run, also inside phases."""
+    resolve = upstream.builder_module("build_dataflow").resolve_build_steps
+    listed = resolve(cfg, partial=False)
+    start = [step.__name__ for step in listed].index(cfg.start_step) if cfg.start_step else 0
+    only_estimates = all(output.name == "ESTIMATE_REPORTS" for output in cfg.generate_outputs)
+
+    def names_of(step: Step) -> list[str]:
+        inner = [name for name in _steps_of_phase(step) if not (only_estimates and name == "step_set_fifo_depths")]
+        return inner or [step.__name__]
+
+    skipped = [name for step in listed[:start] for name in names_of(step)]
+    return skipped, [name for step in resolve(cfg) for name in names_of(step)]
 
 
 def _our_steps(wishes: Wishes) -> dict[str, Step]:
@@ -103,8 +121,3 @@ def _rebound(phase: Step, steps: dict[str, Step]) -> Step:
     function = inspect.unwrap(phase)
     names = function.__globals__ | steps
     return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
-
-
-def _wrapped(step: Step, around: Callable[[Step], Step]) -> Step:
-    inner = {name: around(called) for name, called in _steps_of_phase(step).items()}
-    return _rebound(step, inner) if inner else around(step)

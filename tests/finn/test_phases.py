@@ -10,7 +10,7 @@ import pytest
 import qonnx_ext
 from qonnx_ext import ModelError
 from qonnx_ext.finn import replace_steps, upstream
-from qonnx_ext.finn.step_lists import ESTIMATE_STEP, put_steps_into
+from qonnx_ext.finn.step_lists import ESTIMATE_STEP, put_steps_into, step_names, wrap_steps
 from tests.helpers import networks
 from tests.helpers.builds import NEEDS_FINN, SETTINGS
 from tests.helpers.checks import assert_same_function, op_types, samples
@@ -61,10 +61,12 @@ def test_a_build_for_a_bitfile_stops_at_the_estimates_without_sizing_fifos(confi
     cfg = configuration.DataflowBuildConfig(
         output_dir=str(tmp_path), generate_outputs=outputs, stop_step=ESTIMATE_STEP, **SETTINGS
     )
-    put_steps_into(cfg, samples=1, around=around)
+    put_steps_into(cfg, samples=1)
+    wrap_steps(cfg, around)
     MODEL.save(str(tmp_path / "model.onnx"))
     assert upstream.builder_module("build_dataflow").build_dataflow_cfg(str(tmp_path / "model.onnx"), cfg) == 0
     assert (seen[0], seen[-1], len(seen)) == ("step_qonnx_to_finn", ESTIMATE_STEP, 10)
+    assert step_names(cfg) == ([], seen)
     assert (tmp_path / "report" / "estimate_network_performance.json").exists()
 
 

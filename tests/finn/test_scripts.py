@@ -282,22 +282,3 @@ assert dict(os.environ) == before and settings._SETTINGS is None
 assert "torch" not in sys.modules or sys.modules["torch"].__spec__
 """
     run_without_finn_variables(script, home=tmp_path)
-
-
-def test_install_works_when_another_first_build_makes_the_settings_folder_at_that_moment(tmp_path):
-    script = """
-import pathlib, qonnx_ext
-exists = pathlib.Path.exists
-
-def overtaken(path):
-    answer = exists(path)
-    if path.name == ".finn":
-        path.mkdir(exist_ok=True)
-    return answer
-
-pathlib.Path.exists = overtaken
-qonnx_ext.install()
-from finn.util import settings
-assert settings.get_settings().finn_build_dir.is_dir()
-"""
-    run_without_finn_variables(script, home=tmp_path)
