@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,8 @@ from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.serialization import all_values
 from qonnx_ext.graph.values import is_constant
 from qonnx_ext.ops.ranges import Range
+from qonnx_ext.passes.convert.weights import fold_weights
+from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.sweep import analyse_activations
 
@@ -40,16 +43,15 @@ def tensor_quantization(model: ModelWrapper) -> dict[str, TensorQuantization]:
     pipelines.make_static(editor)
     found: dict[str, TensorQuantization] = {}
 
-    def record(analysis: Analysis, values: dict[str, ir.Value]) -> None:
-        found.update({name: _describe(analysis, value) for name, value in values.items() if name not in found})
+    def describe_weights(analysis: Analysis) -> None:
+        for value, form in list(analysis.forms.items()):
+            if is_constant(form.base) and form.range and not is_constant(value):
+                found[value.name or ""] = _describe(analysis, value)
 
-    def record_weights(analysis: Analysis) -> None:
-        weights = {v.name or "": v for v, form in analysis.forms.items() if is_constant(form.base) and form.range}
-        record(analysis, {name: value for name, value in weights.items() if not is_constant(value)})
-
-    pipelines.prepare_sweep(editor, inspect_weights=record_weights)
+    pipelines.run(editor, partial(fold_weights, inspect=describe_weights), convert_qdq_to_quant)
     values = _by_name(editor)
-    record(analyse_activations(editor, quantizers_stay=False), values)
+    analysis = analyse_activations(editor, quantizers_stay=False)
+    found |= {name: _describe(analysis, value) for name, value in values.items() if name not in found}
     absorbed = TensorQuantization(reason="it is part of a quantizer, or of a computation on constants")
     return {name: found.get(name, absorbed) for name in names}
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
+from functools import partial
 
 from numpy.typing import ArrayLike
 from qonnx.core.datatype import BaseDataType
@@ -12,15 +12,18 @@ from qonnx.transformation.base import Transformation
 
 from qonnx_ext import pipelines
 from qonnx_ext.graph.files import PathLike, load_model, output_path, require_no_weights_file, save_model
-from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.ops.inference import infer
-from qonnx_ext.passes.cleanup.constant_quantizers import fold_into_constant_quantizers
+from qonnx_ext.passes.cleanup.fold_transposes import fold_transposes
 from qonnx_ext.passes.cleanup.identities import remove_identities
 from qonnx_ext.passes.cleanup.input_quantizers import InputGrid, quantize_input
 from qonnx_ext.passes.cleanup.input_shapes import InputSize
 from qonnx_ext.passes.cleanup.outputs import keep_outputs, remove_constant_outputs
 from qonnx_ext.passes.cleanup.quant_parameters import normalize_quant_parameters
 from qonnx_ext.passes.cleanup.redundant_quantizers import remove_redundant_quantizers
+from qonnx_ext.passes.convert.activations import QuantFilter
+from qonnx_ext.passes.convert.weights import fold_weights
+from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant, pair_up_qdq
+from qonnx_ext.passes.streamline.propagate_scales import propagate_scales
 
 
 class _Passes(Transformation):
@@ -38,7 +41,7 @@ class FoldTransposeIntoQuantInit(_Passes):
     """Fold Transposes into quantized constants. Scale, zero point and bit width move with their axes."""
 
     def __init__(self) -> None:
-        super().__init__(infer, fold_into_constant_quantizers)
+        super().__init__(infer, fold_transposes)
 
 
 class NormalizeQuantParams(_Passes):
@@ -52,7 +55,7 @@ class ConvertQDQToQuant(_Passes):
     """Turn QuantizeLinear and DequantizeLinear, with any Cast or Clip between them, into Quant."""
 
     def __init__(self) -> None:
-        super().__init__(infer, pipelines.import_qdq)
+        super().__init__(infer, pair_up_qdq, convert_qdq_to_quant)
 
 
 class RemoveRedundantQuant(_Passes):
@@ -87,7 +90,7 @@ class KeepOutputs(_Passes):
     """Drop all outputs but the named ones, with their nodes. The others keep their order."""
 
     def __init__(self, names: str | Iterable[str]) -> None:
-        super().__init__(functools.partial(keep_outputs, names=[names] if isinstance(names, str) else [*names]), infer)
+        super().__init__(partial(keep_outputs, names=[names] if isinstance(names, str) else [*names]), infer)
 
 
 class QuantizeInput(_Passes):
@@ -100,7 +103,7 @@ class QuantizeInput(_Passes):
         self, datatype: str | BaseDataType, scale: ArrayLike = 1, zero_point: ArrayLike = 0, name: str | None = None
     ) -> None:
         grid = InputGrid.checked(datatype, scale, zero_point)
-        super().__init__(functools.partial(quantize_input, grid=grid, name=name), infer)
+        super().__init__(partial(quantize_input, grid=grid, name=name), infer)
 
 
 class ConvertQONNXtoFINN(_Passes):
@@ -109,15 +112,15 @@ class ConvertQONNXtoFINN(_Passes):
     `filter_function(model, node)` picks the Quant and BipolarQuant nodes to convert; by default, up to 8 bits.
     """
 
-    def __init__(self, filter_function: pipelines.QuantFilter | None = None) -> None:
-        super().__init__(functools.partial(pipelines.convert, quant_filter=filter_function))
+    def __init__(self, filter_function: QuantFilter | None = None) -> None:
+        super().__init__(partial(pipelines.convert, quant_filter=filter_function))
 
 
 class PropagateScales(_Passes):
     """Move scales and biases forward, so that layers work on integers. Quantizer nodes stay, with a scale of 1."""
 
     def __init__(self) -> None:
-        super().__init__(pipelines.propagate_scales)
+        super().__init__(pipelines.make_static, fold_weights, convert_qdq_to_quant, propagate_scales)
 
 
 class Streamline(_Passes):
@@ -138,12 +141,10 @@ def cleanup_model(
     `override_inpsize` is a batch size or the first input's shape. Without `preserve_qnt_ops`, quantized constants
     become plain floats. `extract_conv_bias` moves each convolution's bias into an Add.
     """
-    clean = functools.partial(
+    clean = partial(
         pipelines.clean, input_size=override_inpsize, fold_quantizers=not preserve_qnt_ops, split_bias=extract_conv_bias
     )
-    cleaned = pipelines.rewrite(model, clean)
-    give_readable_names(cleaned.graph)
-    return cleaned
+    return pipelines.rewrite(model, clean, readable_names=True)
 
 
 def cleanup(

@@ -1,1 +1,1 @@
-"""The graph core: files, structure checks, the ModelWrapper exchange and the editor."""
+"""Files, structure checks, the exchange with qonnx's ModelWrapper, the editor, and the running of passes."""

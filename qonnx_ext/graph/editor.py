@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,17 +11,32 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
+from qonnx_ext.graph.dead_nodes import remove_dead_nodes
 from qonnx_ext.graph.labels import ORIGIN_KEY, describe, origin_of
 from qonnx_ext.graph.names import NamePool
+from qonnx_ext.graph.refusal import Refusal
+from qonnx_ext.graph.serialization import all_values
 from qonnx_ext.graph.values import (
+    ANNOTATIONS_KEY,
     Shape,
     annotations_of,
-    inner_nodes,
     make_attributes,
     set_datatype,
     shape_of,
-    values_read,
+    shared_shape,
 )
+
+NEUTRAL_OPERAND = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}  # as the second input, it changes nothing
+
+
+class Fact(enum.Flag):
+    """What a pass has ensured. An edit keeps the static shapes, since each new tensor gets one, and voids the rest."""
+
+    NONE = 0
+    STATIC_SHAPES = enum.auto()  # the operators are known, the inputs are static, and all shapes are inferred
+    FOLDED_CONSTANTS = enum.auto()  # nothing but a quantizer computes on constants
+    INTEGER_WEIGHTS = enum.auto()  # layers are plain Conv and MatMul nodes, with the weights' scales behind them
+    LOWERED = enum.auto()  # streams are channels-last, and convolutions are windows and matrices
 
 
 class Editor:
@@ -33,7 +50,7 @@ class Editor:
         self.graph = model.graph
         self.cursor: ir.Node | None = None
         self.notes: list[str] = []
-        self.remarks: dict[str, str] = {}  # the notes on nodes, by origin
+        self.facts = Fact.NONE
         self._names = NamePool(tensor_names | {node.name or "" for node in self.graph})
         self._newly_named: set[ir.Value] = set()
         self._is_pruned = False
@@ -49,13 +66,28 @@ class Editor:
             yield node
         self.cursor = None
 
+    def fork(self) -> tuple[Editor, dict[ir.Node, ir.Node]]:
+        """Return an editor of a copy, for a question that needs edits, and each node's twin in it. Data is shared."""
+        copy = Editor(self.model.clone(), self._names.taken)
+        copy.facts = self.facts
+        for value, twin in zip(all_values(self.graph), all_values(copy.graph), strict=True):
+            twin.const_value, twin.meta[ANNOTATIONS_KEY] = value.const_value, dict(annotations_of(value))
+        return copy, dict(zip(self.graph, copy.graph))
+
     def note(self, node: ir.Node, remark: str) -> None:
         """Record for the user why a node was left as it is."""
         self.notes.append(f"{describe(node)} {remark}")
-        self.remarks.setdefault(origin_of(node), remark)
+
+    @contextlib.contextmanager
+    def noting_refusal(self, node: ir.Node, outcome: str) -> Iterator[None]:
+        """Turn a Refusal in the block into a note. `outcome` is what becomes of the node, as "is not converted"."""
+        try:
+            yield
+        except Refusal as refusal:
+            self.note(node, f"{outcome}: {refusal}")
 
     def constant(self, data: ArrayLike, dtype: DTypeLike | None = np.float32, datatype: str | None = None) -> ir.Value:
-        """A new initializer. `datatype` is its QONNX annotation."""
+        """Add an initializer with this data. `datatype` is its QONNX annotation."""
         value = self.initializer(ir.Tensor(np.asarray(data, dtype)))
         if datatype:
             set_datatype(value, datatype)
@@ -76,16 +108,23 @@ class Editor:
         domain: str = "",
         **attributes: Any,
     ) -> ir.Value:
-        """A new node's only output. Its shape and type are those of the first input unless given."""
+        """Add a node, and return its only output. That has the first input's shape and type, unless they are given."""
         first = inputs[0]
         assert first is not None
         output = self._value(f"{op_type}_out", first.shape if shape is None else shape, dtype or first.dtype)
         self._insert(ir.Node(domain, op_type, inputs, make_attributes(attributes), outputs=[output]))
         return output
 
+    def add_arithmetic(self, x: ir.Value, *steps: tuple[str, np.ndarray]) -> ir.Value:
+        """Apply steps such as `("Mul", scale), ("Add", bias)` to `x`, and leave out those that change nothing."""
+        for op_type, constant in effective_steps(*steps):
+            x = self.add(op_type, [x, self.constant(constant)])
+        return x
+
     def add_with_outputs(
         self, op_type: str, inputs: Sequence[ir.Value], shapes: Sequence[Shape], **attributes: Any
     ) -> list[ir.Value]:
+        """Add a standard node with an output for each of these shapes, and return the outputs."""
         outputs = [self._value(f"{op_type}_out", shape, inputs[0].dtype) for shape in shapes]
         self._insert(ir.Node("", op_type, inputs, make_attributes(attributes), outputs=outputs))
         return outputs
@@ -98,7 +137,7 @@ class Editor:
         dtype: ir.DataType | None = None,
         **attributes: Any,
     ) -> list[ir.Value]:
-        """The outputs of a node like this one on other inputs, with the given attributes overridden."""
+        """Add a node like this one on other inputs, and return its outputs. The given attributes override its own."""
         outputs = [
             self._value(f"{node.op_type}_out", shapes[i] if shapes else old.shape, dtype or old.dtype)
             for i, old in enumerate(node.outputs)
@@ -120,7 +159,7 @@ class Editor:
         """Make the readers of a node's output read an equal value. Output names and annotations carry over."""
         if old is new:
             return
-        self._is_pruned = False
+        self._mark_edited()
         for reader, position in old.uses():
             reader.replace_input_with(position, new)
         if old.is_graph_output():
@@ -135,52 +174,40 @@ class Editor:
             annotations_of(new).setdefault(key, entry)
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
-        self._is_pruned = False
+        self._mark_edited()
         if position >= len(node.inputs):
             node.resize_inputs(position + 1)
         node.replace_input_with(position, value)
 
     def set_outputs(self, values: Sequence[ir.Value]) -> None:
-        self._is_pruned = False
+        self._mark_edited()
         self.graph.outputs.clear()
         self.graph.outputs.extend(values)
 
     @staticmethod
     def can_be_output(value: ir.Value) -> bool:
-        """qonnx needs each graph output to come from a node of its own: it drops a bare initializer."""
+        """Tell whether a value can become a graph output. qonnx needs each to come from a node of its own."""
         return value.producer() is not None and not value.is_graph_output()
 
     def prune(self) -> None:
         """Drop the nodes and initializers that no graph output depends on."""
-        if self._is_pruned:
-            return
-        self._is_pruned = True
-        live: set[ir.Node] = set()
-        pending = list(self.graph.outputs)
-        while pending:
-            node = pending.pop().producer()
-            if node is not None and node not in live:
-                live.add(node)
-                pending += values_read(node)
-        dead = [node for node in self.graph if node not in live]
-        for node in dead:
-            for reader in (node, *inner_nodes(node)):
-                for position in range(len(reader.inputs)):
-                    reader.replace_input_with(position, None)
-        self.graph.remove(dead)
-        for name, value in list(self.graph.initializers.items()):
-            if not value.uses() and not value.is_graph_output():
-                del self.graph.initializers[name]
-        self._newly_named = {value for value in self._newly_named if value.uses()}
+        if not self._is_pruned:
+            remove_dead_nodes(self.graph)
+            self._newly_named = {value for value in self._newly_named if value.uses()}
+            self._is_pruned = True
+
+    def _mark_edited(self) -> None:
+        self._is_pruned = False
+        self.facts = self.facts & Fact.STATIC_SHAPES
 
     def _value(self, stem: str, shape: Shape | ir.Shape | None, dtype: ir.DataType | None) -> ir.Value:
         value = ir.Value(
             name=self._names.fresh(stem),
-            shape=ir.Shape(shape) if isinstance(shape, tuple) else shape,
+            shape=shared_shape(shape) if isinstance(shape, tuple) else shape,
             type=None if dtype is None else ir.TensorType(dtype),
         )
         self._newly_named.add(value)
-        self._is_pruned = False
+        self._mark_edited()
         return value
 
     def _insert(self, node: ir.Node) -> None:
@@ -193,9 +220,15 @@ class Editor:
             self.graph.insert_before(self.cursor, node)
 
     def _take_name(self, old: ir.Value, new: ir.Value) -> None:
+        """Give the new value the old one's name. An unnamed producer was known by it, so it gets an origin."""
         producer = old.producer()
         if producer is not None and not producer.name:
             producer.metadata_props[ORIGIN_KEY] = origin_of(producer)
         name, old.name = old.name, self._names.fresh("replaced")
         new.name = name
         self._newly_named.discard(new)
+
+
+def effective_steps(*steps: tuple[str, np.ndarray]) -> list[tuple[str, np.ndarray]]:
+    """Return the steps, each an operator and its constant, that change their input."""
+    return [(op_type, constant) for op_type, constant in steps if (constant != NEUTRAL_OPERAND[op_type]).any()]

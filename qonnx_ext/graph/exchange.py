@@ -8,9 +8,10 @@ from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
-from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.editor import Editor, Fact
 from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.opsets import respell_for_opset
+from qonnx_ext.graph.names import give_readable_names
+from qonnx_ext.graph.opsets import adapt_to_opset
 from qonnx_ext.graph.serialization import all_values, read_proto, root_cause, write_proto
 from qonnx_ext.graph.structure import all_names
 from qonnx_ext.graph.validate import validate
@@ -27,26 +28,38 @@ from qonnx_ext.graph.wrapper import LinearModelWrapper
 
 
 def open_model(model: ModelWrapper) -> Editor:
-    """Check the structure, and return the live nodes in order, with one spelling for domains and operators."""
+    """Check the model's structure, and return an editor of its live nodes in order.
+
+    A model that `close_model` made, and that nobody has changed since, is not checked again and keeps its
+    facts.
+    """
     proto = model.model
-    opened = read_proto(proto, validate(proto))
+    facts = model.recall() if isinstance(model, LinearModelWrapper) else None
+    order = validate(proto) if facts is None else range(len(proto.graph.node))
+    opened = read_proto(proto, order)
     graph = opened.graph
     _inline_functions(opened)
     editor = Editor(opened, all_names(proto.graph) | {value.name or "" for value in all_values(graph)})
+    editor.facts = facts or Fact.NONE
     editor.prune()
-    _normalize_spelling(graph)
-    respell_for_opset(editor)
+    _normalize_domains(graph)
+    adapt_to_opset(editor)
     _give_outputs_producers(editor)
     opened.ir_version = max(opened.ir_version, 4)  # before that, initializers had to be graph inputs
     return editor
 
 
-def close_model(editor: Editor) -> LinearModelWrapper:
-    return LinearModelWrapper.around(write_proto(editor.model)).cleanup()
+def close_model(editor: Editor, readable_names: bool = False) -> LinearModelWrapper:
+    """Return the graph as a new model. `readable_names` names its nodes and tensors as qonnx's cleanup does."""
+    model = LinearModelWrapper.around(write_proto(editor.model)).cleanup()
+    if readable_names:
+        give_readable_names(model.graph)
+    model.remember(editor.facts)
+    return model
 
 
 def _inline_functions(model: ir.Model) -> None:
-    """qonnx cannot execute local functions. Those that merely declare a QONNX operator must not hide it."""
+    """Inline local functions, which qonnx cannot execute. Those that merely declare a QONNX operator are dropped."""
     for identifier in [key for key in model.functions if key[0] in QONNX_DOMAINS]:
         del model.functions[identifier]
     if model.functions:
@@ -56,7 +69,8 @@ def _inline_functions(model: ir.Model) -> None:
             raise ModelError(f"the model's local functions cannot be inlined: {root_cause(error)}") from error
 
 
-def _normalize_spelling(graph: ir.Graph) -> None:
+def _normalize_domains(graph: ir.Graph) -> None:
+    """Give QONNX's operators their current names and domains, and import each domain that is used."""
     declared = {name: version for name, version in graph.opset_imports.items() if version > 0}
     opset = declared.get("", declared.get("ai.onnx", 0))
     if opset < limits.MIN_OPSET:
@@ -77,7 +91,8 @@ def _normalize_spelling(graph: ir.Graph) -> None:
             node.op_type = "Quant"
         if node.op_type == "Trunc":
             trunc_versions.add(2 if len(node.inputs) == 6 else 1)
-        while node.inputs and node.inputs[-1] is None and node.domain != "com.microsoft":  # whose kernels count them
+        counts_omitted_inputs = node.domain == "com.microsoft"
+        while node.inputs and node.inputs[-1] is None and not counts_omitted_inputs:
             node.resize_inputs(len(node.inputs) - 1)
         imports.setdefault(node.domain, version)
     if trunc_versions:  # qonnx picks Trunc's version by the import, which exporters get wrong or leave out
@@ -87,6 +102,7 @@ def _normalize_spelling(graph: ir.Graph) -> None:
 
 
 def _give_outputs_producers(editor: Editor) -> None:
+    """Put an Identity before each graph output that is an input, an initializer or a repeat, as qonnx needs."""
     seen = set()
     for position, value in enumerate(editor.graph.outputs):
         if value.producer() is None or value in seen:

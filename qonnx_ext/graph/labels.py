@@ -9,7 +9,7 @@ ORIGIN_KEY = "qonnx_ext.origin"
 
 
 def origin_of(node: ir.Node | onnx.NodeProto) -> str:
-    """The node's name in the user's file; for an unnamed node, that of its first output."""
+    """Return the node's name in the user's file. An unnamed node goes by its first output."""
     if isinstance(node, ir.Node):
         return node.metadata_props.get(ORIGIN_KEY) or node.name or next((v.name for v in node.outputs if v.name), "")
     recorded = [entry.value for entry in node.metadata_props if entry.key == ORIGIN_KEY]

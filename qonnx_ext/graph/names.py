@@ -15,18 +15,18 @@ class NamePool:
     """Hands out names that are not in use yet."""
 
     def __init__(self, taken: Iterable[str]) -> None:
-        self._taken = set(taken)
+        self.taken = set(taken)
         self._counts: Counter[str] = Counter()
 
     def fresh(self, stem: str) -> str:
-        while (name := f"{stem}_{self._counts[stem]}") in self._taken:
+        while (name := f"{stem}_{self._counts[stem]}") in self.taken:
             self._counts[stem] += 1
-        self._taken.add(name)
+        self.taken.add(name)
         return name
 
 
 def give_readable_names(graph: onnx.GraphProto) -> None:
-    """The names of qonnx's GiveUniqueNodeNames and GiveReadableTensorNames, for a sorted graph."""
+    """Name a sorted graph as qonnx's GiveUniqueNodeNames and GiveReadableTensorNames do."""
     constants = {tensor.name for tensor in graph.initializer}
     node_names = NamePool(())
     renames: dict[str, str] = {}

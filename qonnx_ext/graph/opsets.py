@@ -1,12 +1,10 @@
-"""Nodes that are spelled for another opset than the model's, as qonnx's transformations leave them.
+"""Mends nodes that are written for another opset than the model's, as qonnx's transformations leave them.
 
-MergeONNXModels declares the newer of two opsets for both models, InsertTopK writes opset 11's TopK into any model, and
-Change3DTo4DTensors adds an axis to some attributes only.
+MergeONNXModels declares the newer of two opsets for both models, InsertTopK writes opset 11's TopK into any
+model, and Change3DTo4DTensors adds an axis to some attributes only.
 """
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -25,37 +23,29 @@ from qonnx_ext.graph.values import (
     static_shape,
 )
 
-
-@dataclass(frozen=True)
-class _Move:
-    """From this opset on, these attributes are the inputs after the first."""
-
-    opset: int
-    attributes: tuple[str, ...]
-
-
 _REDUCTIONS = ("Max", "Min", "Mean", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
-_MOVES = {
-    "Upsample": _Move(9, ("scales",)),
-    "Slice": _Move(10, ("starts", "ends", "axes")),
-    "TopK": _Move(10, ("k",)),
-    "Clip": _Move(11, ("min", "max")),
-    "Pad": _Move(11, ("pads", "value")),
-    "Dropout": _Move(12, ("ratio",)),
-    "Split": _Move(13, ("split",)),
-    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), _Move(13, ("axes",))),
-    **{f"Reduce{kind}": _Move(18, ("axes",)) for kind in _REDUCTIONS},
+# For each operator: the opset from which on these attributes are the inputs after the first.
+_ATTRIBUTES_AS_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
+    "Upsample": (9, ("scales",)),
+    "Slice": (10, ("starts", "ends", "axes")),
+    "TopK": (10, ("k",)),
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Dropout": (12, ("ratio",)),
+    "Split": (13, ("split",)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), (13, ("axes",))),
+    **{f"Reduce{kind}": (18, ("axes",)) for kind in _REDUCTIONS},
 }
 _OPSET_OF_INSERTED_TOPK = 11
 
 
 def takes_settings_as_inputs(op_type: str, opset: int) -> bool:
     """Tell whether the operator's settings, such as a Slice's `starts`, are inputs at this opset, or attributes."""
-    return op_type in _MOVES and opset >= _MOVES[op_type].opset
+    return op_type in _ATTRIBUTES_AS_INPUTS and opset >= _ATTRIBUTES_AS_INPUTS[op_type][0]
 
 
-def respell_for_opset(editor: Editor) -> None:
-    """A valid model stays as it is."""
+def adapt_to_opset(editor: Editor) -> None:
+    """Rewrite each node in the form that the model's opset defines. A valid model stays as it is."""
     if editor.opset < _OPSET_OF_INSERTED_TOPK and any(map(_is_inserted_topk, editor.graph)):
         _raise_opset(editor)
     if _was_given_a_fourth_axis(editor.graph):
@@ -63,14 +53,14 @@ def respell_for_opset(editor: Editor) -> None:
             target, declared = constant_of(optional_input(node, 1)), static_shape(node.outputs[0]) or ()
             if target is not None and target.shape == (3,) and declared[3:] == (1,):
                 editor.set_input(node, 1, editor.constant([*target, 1], np.int64))
-    for node in editor.nodes(*_MOVES, "Resize", "BatchNormalization", "MaxPool"):
+    for node in editor.nodes(*_ATTRIBUTES_AS_INPUTS, "Resize", "BatchNormalization", "MaxPool"):
         if node.domain:
             continue
         if takes_settings_as_inputs(node.op_type, editor.opset):
-            _attributes_to_inputs(editor, node, _MOVES[node.op_type])
+            _attributes_to_inputs(editor, node)
         if is_op(node, "Upsample", "Resize") and len(node.inputs) == 2 and editor.opset >= 10:
             _to_current_resize(editor, node)
-        elif is_op(node, "BatchNormalization") and editor.opset >= 9 and _integer(node, "spatial") == 1:
+        elif is_op(node, "BatchNormalization") and editor.opset >= 9 and attribute(node, "spatial") == 1:
             del node.attributes["spatial"]
         elif is_op(node, "MaxPool") and _count(node, "dilations") == 1 and _count(node, "kernel_shape") == 2:
             set_attributes(node, {"dilations": [*attribute(node, "dilations"), 1]})
@@ -81,21 +71,21 @@ def _is_inserted_topk(node: ir.Node) -> bool:
 
 
 def _was_given_a_fourth_axis(graph: ir.Graph) -> bool:
-    """Change3DTo4DTensors leaves no tensor of three axes, whatever a Reshape's target says."""
+    """Tell whether Change3DTo4DTensors may have run. It leaves no tensor of three axes, whatever a Reshape says."""
     results = (value for node in graph for value in node.outputs)
     return all(value.shape is not None and len(value.shape) != 3 for value in (*graph.inputs, *results))
 
 
 def _raise_opset(editor: Editor) -> None:
-    """FINN needs TopK's count as an input, so the rest of the model has to follow."""
+    """Raise the whole model to opset 11, since FINN needs TopK's count as an input."""
     for node in editor.graph:
         if inner_nodes(node):
             raise ModelError(f"TopK needs opset 11, to which {describe(node)} cannot be raised; export at opset 11")
     editor.graph.opset_imports[""] = _OPSET_OF_INSERTED_TOPK
 
 
-def _attributes_to_inputs(editor: Editor, node: ir.Node, move: _Move) -> None:
-    for position, name in enumerate(move.attributes, start=1):
+def _attributes_to_inputs(editor: Editor, node: ir.Node) -> None:
+    for position, name in enumerate(_ATTRIBUTES_AS_INPUTS[node.op_type][1], start=1):
         found = node.attributes.get(name)
         if found is None or optional_input(node, position) is not None:
             continue
@@ -110,6 +100,7 @@ def _attributes_to_inputs(editor: Editor, node: ir.Node, move: _Move) -> None:
 
 
 def _to_current_resize(editor: Editor, node: ir.Node) -> None:
+    """Turn an Upsample, or a Resize of opset 10, into a Resize that computes the same."""
     node.op_type, scales = "Resize", input_of(node, 1)
     if editor.opset == 10 or "coordinate_transformation_mode" in node.attributes:
         return
@@ -119,11 +110,6 @@ def _to_current_resize(editor: Editor, node: ir.Node) -> None:
     editor.set_input(node, 1, editor.constant([]))
     editor.set_input(node, 2, scales)
     set_attributes(node, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"})
-
-
-def _integer(node: ir.Node, name: str) -> int | None:
-    found = attribute(node, name)
-    return found if isinstance(found, int) else None
 
 
 def _count(node: ir.Node, name: str) -> int:

@@ -1,4 +1,4 @@
-"""Running passes: their names, the trace of the graph after each, and whose fault an exception is."""
+"""Runs passes: their contracts, the trace of the graph after each, and whose fault an exception is."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import functools
 import gc
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import InternalError, ModelError, ModelWarning
-from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.editor import Editor, Fact
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import save_model
 from qonnx_ext.graph.labels import describe
@@ -22,6 +23,7 @@ from qonnx_ext.graph.serialization import write_proto
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 
 Pass = Callable[[Editor], object]
+_PassT = TypeVar("_PassT", bound=Callable[..., Any])
 
 TRACE_VARIABLE = "QONNX_EXT_TRACE"
 _NOTES_SHOWN = 5
@@ -29,12 +31,35 @@ _NOTES_SHOWN = 5
 _SLIPS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError, Refusal)
 
 
-def rewrite(model: ModelWrapper, *passes: Pass) -> ModelWrapper:
-    """A new model with the passes applied. What they left alone is reported as a ModelWarning."""
-    with _collector_paused():
+def contract(
+    requires: Sequence[Pass] = (), ensures: Fact = Fact.NONE, keeps: Fact = Fact.NONE
+) -> Callable[[_PassT], _PassT]:
+    """State what a pass needs and gives.
+
+    The passes that it `requires` run first. What it `ensures` or `keeps` holds for the graph afterwards. If what it
+    `ensures` holds already, and no option is given to it, the pass is skipped.
+    """
+
+    def decorate(body: _PassT) -> _PassT:
+        @functools.wraps(body)
+        def apply(editor: Editor, *options: Any, **named: Any) -> None:
+            has_options = any(option is not None for option in (*options, *named.values()))
+            if has_options or not ensures or ensures not in editor.facts:
+                run(editor, *requires)
+                body(editor, *options, **named)
+                editor.facts |= ensures | keeps
+
+        return cast(_PassT, apply)
+
+    return decorate
+
+
+def rewrite(model: ModelWrapper, *passes: Pass, readable_names: bool = False) -> ModelWrapper:
+    """Return a new model with the passes applied. What they left alone is reported as a ModelWarning."""
+    with collector_paused():
         editor = open_model(model)
         run(editor, *passes)
-        result, notes = close_model(editor), list(dict.fromkeys(editor.notes))
+        result, notes = close_model(editor, readable_names), list(dict.fromkeys(editor.notes))
         del editor
     if len(notes) > _NOTES_SHOWN + 1:
         notes[_NOTES_SHOWN:] = [f"{len(notes) - _NOTES_SHOWN} more nodes are left as they are"]
@@ -45,7 +70,7 @@ def rewrite(model: ModelWrapper, *passes: Pass) -> ModelWrapper:
 
 
 def run(editor: Editor, *passes: Pass) -> bool:
-    """Prune and trace after each pass. Returns whether any of them has reported a change."""
+    """Apply the passes, and prune and trace after each. Returns whether any of them has reported a change."""
     has_changed = False
     for apply in passes:
         try:
@@ -61,7 +86,7 @@ def run(editor: Editor, *passes: Pass) -> bool:
 
 
 def name_of(apply: Pass) -> str:
-    """That of its function. Give options by `functools.partial`, since a lambda has no name."""
+    """Return the name of a pass's function. Give options by `functools.partial`, since a lambda has no name."""
     while isinstance(apply, functools.partial):
         apply = apply.func
     return getattr(apply, "__name__", type(apply).__name__).strip("_<>")
@@ -82,8 +107,8 @@ def trace(editor: Editor, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The IR is one big reference cycle. Scanning it as it grows is wasted, and ages it so that it is freed late."""
+def collector_paused() -> Iterator[None]:
+    """Pause the garbage collector. The IR is one big reference cycle, which it would scan in vain as it grows."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

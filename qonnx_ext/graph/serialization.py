@@ -15,16 +15,20 @@ import onnx
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.values import annotations_of
+from qonnx_ext.graph.values import annotations_of, shared_shape
 
 _LARGE_TENSOR_ELEMENTS = 4096
 
 
 def read_proto(proto: onnx.ModelProto, order: Sequence[int]) -> ir.Model:
-    """With these of its nodes. Nothing in the result can write to the proto, and initializers are no inputs in it."""
+    """Convert the model, with the nodes at these indices.
+
+    Nothing in the result can write to the proto, and its initializers are no graph inputs.
+    """
     source = proto.graph
     constants = {tensor.name: tensor for tensor in source.initializer}
     inputs = [value for value in source.input if value.name not in constants]
+    # onnx_ir gets only the nodes, and takes the initializers for graph inputs without a type.
     skeleton = _copy_without(proto, "graph")
     skeleton.graph.CopyFrom(
         _copy_without(source, "node", "input", "initializer", "value_info", "quantization_annotation")
@@ -41,23 +45,23 @@ def read_proto(proto: onnx.ModelProto, order: Sequence[int]) -> ir.Model:
     graph.inputs.extend(declared[: len(inputs)])
     for value, tensor in zip(declared[len(inputs) :], constants.values()):
         value.const_value = read_tensor(tensor)
-        value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(tensor.dims)
+        value.type, value.shape = ir.TensorType(value.const_value.dtype), shared_shape(tuple(tensor.dims[:]))
         graph.initializers.add(value)
     values = {value.name: value for value in all_values(graph)}
     for info in source.value_info:
-        if info.name in values and values[info.name].type is None:
-            values[info.name].type, values[info.name].shape = _read_type(info.type.SerializeToString())
+        described = values.get(info.name)
+        if described is not None and described.type is None:
+            described.type, described.shape = _read_type(info.type.SerializeToString())
     for annotation in source.quantization_annotation:
         if annotation.tensor_name in values:
-            entries = annotation.quant_parameter_tensor_names
-            annotations_of(values[annotation.tensor_name]).update(
-                (entry.key, entry.value) for entry in entries if entry.key
-            )
+            entries = {entry.key: entry.value for entry in annotation.quant_parameter_tensor_names[:] if entry.key}
+            annotations_of(values[annotation.tensor_name]).update(entries)
     return model
 
 
 def write_proto(model: ir.Model) -> onnx.ModelProto:
     graph = model.graph
+    # onnx_ir writes the model around an empty graph, which is then filled here.
     frame = ir.Graph(
         (),
         (),
@@ -89,7 +93,7 @@ def write_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def read_tensor(proto: onnx.TensorProto) -> ir.TensorProtocol:
-    """Large data stays in the proto, and is decoded whenever it is needed."""
+    """Check and convert a tensor. Large data stays in the proto, and is decoded whenever it is needed."""
     if proto.data_location == onnx.TensorProto.EXTERNAL:
         raise ModelError(f"the external data of tensor {proto.name!r} was not loaded")
     try:
@@ -107,7 +111,7 @@ def read_tensor(proto: onnx.TensorProto) -> ir.TensorProtocol:
 
 
 def type_proto(value: ir.Value) -> onnx.TypeProto:
-    """Shared between values: copy it, and do not write into it."""
+    """Return a value's type. The result is shared between values: copy it, and do not write into it."""
     if type(value.type) is ir.TensorType and value.shape is not None and value.shape.is_static():
         return _static_type(value.type.dtype, value.shape.numpy())
     return ir.serde.serialize_value(value).type
@@ -127,7 +131,7 @@ def _copy_without(message: Any, *names: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _read_type(serialized: bytes) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
-    """A type that cannot be read counts as missing, since shape inference will replace it anyway."""
+    """Decode a type and shape. One that cannot be read counts as missing, since shape inference replaces it anyway."""
     proto = onnx.TypeProto.FromString(serialized)
     try:
         return ir.serde.deserialize_type_proto_for_type(proto), ir.serde.deserialize_type_proto_for_shape(proto)

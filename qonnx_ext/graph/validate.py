@@ -9,8 +9,9 @@ from google.protobuf.message import Message
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
+from qonnx_ext.graph.dead_nodes import live_nodes, topological_order
 from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.structure import defined_names, live_nodes, reads, subgraphs, topological_order
+from qonnx_ext.graph.structure import defined_names, reads, subgraphs
 from qonnx_ext.graph.values import QONNX_DOMAINS
 
 
@@ -25,7 +26,7 @@ def validate(model: onnx.ModelProto) -> list[int]:
 
 
 def _check_text(model: onnx.ModelProto) -> None:
-    """Where a name is not UTF-8, protobuf hands out bytes."""
+    """Refuse text that is not UTF-8, for which protobuf hands out bytes."""
     pending: list[Message] = [model]
     seen_types: set[bytes] = set()  # a few types repeat all over a network, and are most of its messages
     while pending:
@@ -43,7 +44,7 @@ def _check_text(model: onnx.ModelProto) -> None:
 
 
 def _check_inlined_size(model: onnx.ModelProto) -> None:
-    """Local functions that call each other can stand for exponentially many nodes."""
+    """Refuse local functions that stand for too many nodes. Nested calls can make that number exponential."""
     if not model.functions:
         return
     bodies = {(function.domain, function.name, function.overload): function.node for function in model.functions}
@@ -65,6 +66,7 @@ def _check_inlined_size(model: onnx.ModelProto) -> None:
 
 
 def _check_definitions(graph: onnx.GraphProto, depth: int) -> None:
+    """Refuse tensors that have no name, two producers or too many elements, and subgraphs that nest too deeply."""
     if graph.sparse_initializer:
         raise ModelError(f"sparse initializer {graph.sparse_initializer[0].values.name!r} is not supported")
     sources: dict[str, str | onnx.NodeProto] = {}
@@ -96,6 +98,7 @@ def _check_definitions(graph: onnx.GraphProto, depth: int) -> None:
 
 
 def _check_connections(graph: onnx.GraphProto, outer: set[str]) -> list[int]:
+    """Refuse tensors without a producer, and cycles. Returns the indices of the live nodes in execution order."""
     local = defined_names(graph)
     for value in graph.output:
         if value.name not in local:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ CHANNELS_LAST_DOMAIN = "qonnx.custom_op.channels_last"
 HARDWARE_BACKEND = "fpgadataflow"
 HARDWARE_DOMAIN = f"finn.custom_op.{HARDWARE_BACKEND}"
 DATATYPE_KEY, LAYOUT_KEY, SPARSITY_KEY = "finn_datatype", "tensor_layout", "tensor_sparsity"
+ANNOTATIONS_KEY = "qonnx_ext.annotations"  # in a value's `meta`
 
 Shape = tuple[int, ...]
 
@@ -30,15 +32,26 @@ _ATTRIBUTE_TYPES = {
 
 
 def static_shape(value: ir.Value) -> Shape | None:
-    """The shape, if all of it is known."""
+    """Return the shape, or None unless all of it is known."""
     if value.shape is None:
         return None
     dims: Any = value.shape.dims
     return None if ir.SymbolicDim in map(type, dims) else dims
 
 
+def has_static_shapes(node: ir.Node) -> bool:
+    """Tell whether the shapes of all inputs and outputs are known."""
+    return all(static_shape(value) is not None for value in (*inputs_of(node), *node.outputs))
+
+
+@functools.lru_cache(maxsize=4096)
+def shared_shape(dims: Shape) -> ir.Shape:
+    """Return these dimensions as a shape that many values may share, since onnx_ir is slow to make one."""
+    return ir.Shape(dims, frozen=True)
+
+
 def shape_of(value: ir.Value) -> Shape:
-    """The shape of a value that is known to have a static one."""
+    """Return the shape of a value that is known to have a static one."""
     shape = static_shape(value)
     if shape is None:
         raise ModelError(f"the shape of tensor {value.name!r} is not static")
@@ -50,8 +63,26 @@ def is_constant(value: ir.Value) -> bool:
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:
-    """The data of an initializer, or of a result that shape inference has computed. Never write into it."""
+    """Return the data of an initializer or of a computed constant, and otherwise None. Never write into it."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def data_of(value: ir.Value) -> np.ndarray:
+    """Return the data of a value that is known to be constant. Never write into it."""
+    assert value.const_value is not None
+    return value.const_value.numpy()
+
+
+def has_constant_parameters(node: ir.Node) -> bool:
+    """Tell whether all inputs after the first are constant."""
+    return all(map(is_constant, inputs_of(node)[1:]))
+
+
+def producer_of(value: ir.Value) -> ir.Node:
+    """Return the node of a value that is known to be computed by one."""
+    node = value.producer()
+    assert node is not None
+    return node
 
 
 def optional_input(node: ir.Node, position: int) -> ir.Value | None:
@@ -66,7 +97,7 @@ def input_of(node: ir.Node, position: int = 0) -> ir.Value:
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are present."""
+    """Return the inputs that are not omitted."""
     return [value for value in node.inputs if value is not None]
 
 
@@ -76,7 +107,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 
 def make_attributes(settings: Mapping[str, Any]) -> list[ir.Attr]:
-    """Those that are not None. A list holds integers. onnx_ir's own conversion is many times slower."""
+    """Convert the settings that are not None. A list holds integers. onnx_ir's own conversion is far slower."""
     return [_attribute(name, setting) for name, setting in settings.items() if setting is not None]
 
 
@@ -91,7 +122,7 @@ def set_attributes(node: ir.Node, settings: Mapping[str, Any]) -> None:
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether this is one of the named standard or QONNX operators, and not a namesake from another domain."""
+    """Tell whether this is one of the named standard or QONNX operators, and no namesake from another domain."""
     return node is not None and node.op_type in op_types and node.domain in ("", QONNX_DOMAIN)
 
 
@@ -106,6 +137,7 @@ def is_finn_layer(node: ir.Node) -> bool:
 
 
 def produced_by(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """Return the value's producer if it is one of these operators, and otherwise None."""
     node = value.producer()
     return node if is_op(node, *op_types) else None
 
@@ -115,12 +147,12 @@ def has_one_reader(value: ir.Value) -> bool:
 
 
 def may_have_bodies(domain: str, op_type: str) -> bool:
-    """Looking through every node's attributes for subgraphs would be a good part of a pass's time."""
+    """Tell whether an operator can have subgraphs. Searching every node for them would take much of a pass's time."""
     return domain != QONNX_DOMAIN if domain else op_type in ("If", "Loop", "Scan", "SequenceMap")
 
 
 def inner_nodes(node: ir.Node) -> list[ir.Node]:
-    """The nodes in the bodies of an If, Loop or Scan, at any depth."""
+    """Return the nodes in the bodies of an If, Loop or Scan, at any depth."""
     if not may_have_bodies(node.domain, node.op_type):
         return []
     bodies = [found.value for found in node.attributes.values() if found.type is ir.AttributeType.GRAPH]
@@ -128,7 +160,7 @@ def inner_nodes(node: ir.Node) -> list[ir.Node]:
 
 
 def values_read(node: ir.Node) -> list[ir.Value]:
-    """The node's inputs, and the values of its graph that its bodies capture."""
+    """Return the node's inputs, and the values of its graph that its bodies capture."""
     values = inputs_of(node)
     for inner in inner_nodes(node):
         values += [value for value in inputs_of(inner) if value.graph is node.graph]
@@ -136,8 +168,8 @@ def values_read(node: ir.Node) -> list[ir.Value]:
 
 
 def annotations_of(value: ir.Value) -> dict[str, str]:
-    """The value's entries in `quantization_annotation`: datatype, layout, sparsity and any other. Writable."""
-    return value.meta.setdefault("qonnx_ext.annotations", {})
+    """Return the value's entries in `quantization_annotation`, such as datatype and layout. They may be written to."""
+    return value.meta.setdefault(ANNOTATIONS_KEY, {})
 
 
 def datatype_of(value: ir.Value) -> str | None:

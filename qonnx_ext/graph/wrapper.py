@@ -9,14 +9,18 @@ from typing import Any
 import onnx
 from qonnx.core.modelwrapper import ModelWrapper
 
+from qonnx_ext.graph.dead_nodes import topological_order
+from qonnx_ext.graph.editor import Fact
 from qonnx_ext.graph.names import NamePool
-from qonnx_ext.graph.structure import all_names, reads, topological_order
+from qonnx_ext.graph.structure import all_names, reads
 
 COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Sum"})
 
 
 class LinearModelWrapper(ModelWrapper):
-    """What our transformations return, since `transform()` ends with the result's `cleanup()`."""
+    """Our transformations return this class, since qonnx's `transform()` ends with the result's `cleanup()`."""
+
+    _remembered: tuple[int, Fact] | None = None
 
     @classmethod
     def around(cls, proto: onnx.ModelProto) -> LinearModelWrapper:
@@ -25,7 +29,10 @@ class LinearModelWrapper(ModelWrapper):
         return wrapper
 
     def cleanup(self) -> LinearModelWrapper:
-        """In place, as stock does: no unused tensor, no constant input, sorted, constants last and unshared."""
+        """Tidy the graph in place, as qonnx does.
+
+        It ends up sorted, without unused tensors or constant inputs, and with constants last and unshared.
+        """
         graph = self.graph
         constants = {tensor.name for tensor in graph.initializer}
         graph.value_info.extend(value for value in graph.input if value.name in constants)
@@ -39,6 +46,24 @@ class LinearModelWrapper(ModelWrapper):
         _sort_tensors(graph)
         return self
 
+    def remember(self, facts: Fact) -> None:
+        """Record what holds for the model as it is now."""
+        self._remembered = _fingerprint(self.model), facts
+
+    def recall(self) -> Fact | None:
+        """Return what was recorded, unless anyone has changed the model since."""
+        if self._remembered is None or self._remembered[0] != _fingerprint(self.model):
+            return None
+        return self._remembered[1]
+
+
+def _fingerprint(model: onnx.ModelProto) -> int:
+    """Hash all that passes read. It goes part by part, since protobuf cannot serialize more than 2 GB at once."""
+    graph = model.graph
+    tensors = (graph.input, graph.output, graph.value_info, graph.initializer, graph.sparse_initializer)
+    lists = (model.opset_import, model.functions, graph.node, graph.quantization_annotation, *tensors)
+    return hash(tuple(tuple(hash(item.SerializeToString()) for item in items) for items in lists))
+
 
 def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
     for index in reversed([index for index, item in enumerate(items) if not wanted(item)]):
@@ -46,7 +71,7 @@ def _keep(items: Any, wanted: Callable[[Any], bool]) -> None:
 
 
 def _tensor_names(graph: onnx.GraphProto) -> list[str]:
-    """What each node reads and writes, in order."""
+    """List what each node reads and writes, in order."""
     return [name for node in graph.node for name in reads(node) + node.output[:]]
 
 
@@ -67,16 +92,16 @@ def _sort_nodes(graph: onnx.GraphProto) -> None:
 
 
 def _sort_tensors(graph: onnx.GraphProto) -> None:
-    """By first use, so that equal graphs are equal byte for byte."""
+    """Sort the tensors by first use, so that equal graphs are equal byte for byte."""
     names = dict.fromkeys(_tensor_names(graph))
-    positions = defaultdict(int, zip(names, range(len(names))))
+    positions = defaultdict(int, {name: position for position, name in enumerate(names)})
     graph.initializer.sort(key=lambda tensor: positions[tensor.name])
     graph.value_info.sort(key=lambda value: positions[value.name])
     graph.quantization_annotation.sort(key=lambda annotation: positions[annotation.tensor_name])
 
 
 def _unshare_constants(graph: onnx.GraphProto) -> None:
-    """qonnx and FINN write into a node's constants, so each may have only one reader."""
+    """Give each reader its own copy of a constant, since qonnx and FINN write into a node's constants."""
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     seen: set[str] = set()
     repeats = []

@@ -9,7 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import has_one_reader, input_of, inputs_of, is_constant, is_op, shape_of, static_shape
+from qonnx_ext.graph.values import (
+    has_constant_parameters,
+    has_one_reader,
+    input_of,
+    is_op,
+    shape_of,
+    static_shape,
+)
 from qonnx_ext.ops.arrays import shrink, varying_axes
 from qonnx_ext.ops.movement import is_movement, move_data
 
@@ -18,7 +25,7 @@ _MAX_LENGTH = 16
 
 def only_moves(node: ir.Node) -> bool:
     """Whether it moves one tensor into one other, the same way for every input."""
-    if not is_movement(node) or len(node.outputs) > 1 or not all(map(is_constant, inputs_of(node)[1:])):
+    if not is_movement(node) or len(node.outputs) > 1 or not has_constant_parameters(node):
         return False
     shapes = [static_shape(value) for value in (input_of(node), node.outputs[0])]
     return all(shape is not None and 0 not in shape for shape in shapes)

@@ -57,13 +57,7 @@ def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> N
             prepare(node)
         if is_qonnx_quantizer(node) or is_qdq(node):
             check_parameters(node)
-        if node.op_type == "Constant" and isinstance(tensor := attribute(node, "value"), ir.TensorProtocol):
-            output, constant = node.outputs[0], read_tensor(ir.serde.serialize_tensor(tensor))
-            output.const_value, output.type, output.shape = (
-                constant,
-                ir.TensorType(constant.dtype),
-                ir.Shape(constant.shape.numpy()),
-            )
+        if _read_constant_node(node):
             continue
         for value, (kind, shape) in zip(node.outputs, inference(node)):
             value.type, value.shape = kind or value.type, _merged(shape, value.shape)
@@ -80,7 +74,8 @@ def compute_constants(editor: Editor, prepare: Callable[[ir.Node], None] | None 
     for node in editor.nodes():
         if prepare:
             prepare(node)
-        budget = _compute_if_constant(node, budget)
+        if not is_constant(node.outputs[0]) and not _read_constant_node(node):
+            budget = _compute_if_constant(node, budget)
 
 
 def is_random(node: ir.Node) -> bool:
@@ -88,6 +83,19 @@ def is_random(node: ir.Node) -> bool:
         data = constant_of(is_training)
         return data is None or bool(data.any())
     return has_trait(node, Trait.RANDOM)
+
+
+def _read_constant_node(node: ir.Node) -> bool:
+    """Give the output of a Constant node its tensor. Returns whether the node is one."""
+    if node.op_type != "Constant" or not isinstance(tensor := attribute(node, "value"), ir.TensorProtocol):
+        return False
+    output, checked = node.outputs[0], read_tensor(ir.serde.serialize_tensor(tensor))
+    output.const_value, output.type, output.shape = (
+        checked,
+        ir.TensorType(checked.dtype),
+        ir.Shape(checked.shape.numpy()),
+    )
+    return True
 
 
 def _compute_if_constant(node: ir.Node, budget: int) -> int:

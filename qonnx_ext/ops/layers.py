@@ -1,4 +1,4 @@
-"""One view of Conv, ConvTranspose and MatMul with a weight matrix: groups of dense maps between channels."""
+"""One grouped of Conv, ConvTranspose and MatMul with a weight matrix: groups of dense maps between channels."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ class Layer:
 
     def grouped(self, weights: np.ndarray) -> np.ndarray:
         """Weights as `[group, output, input, tap]`."""
-        view = weights.reshape(self.groups, len(weights) // self.groups, weights.shape[1], -1)
-        return view if self.node.op_type == "Conv" else view.swapaxes(1, 2)
+        grouped = weights.reshape(self.groups, len(weights) // self.groups, weights.shape[1], -1)
+        return grouped if self.node.op_type == "Conv" else grouped.swapaxes(1, 2)
 
-    def ungrouped(self, view: np.ndarray) -> np.ndarray:
-        view = view if self.node.op_type == "Conv" else view.swapaxes(1, 2)
-        return view.reshape(-1, view.shape[2], *shape_of(input_of(self.node, 1))[2:])
+    def ungrouped(self, grouped: np.ndarray) -> np.ndarray:
+        grouped = grouped if self.node.op_type == "Conv" else grouped.swapaxes(1, 2)
+        return grouped.reshape(-1, grouped.shape[2], *shape_of(input_of(self.node, 1))[2:])
 
     def of_inputs(self, parameter: np.ndarray) -> np.ndarray:
         """A parameter that varies at most over the input's channels, as `[group, 1, input, 1]`."""
@@ -45,10 +45,10 @@ class Layer:
         """`[group, channel]` as a parameter of the input or output."""
         return shrink(along(values.reshape(-1), self.channel_axis, self.rank))
 
-    def output_range(self, view: np.ndarray, inputs: Range) -> Range:
+    def output_range(self, grouped: np.ndarray, inputs: Range) -> Range:
         """For each output channel, given grouped weights. It also holds for padding and for partial sums."""
         channels = tuple(self.channels if axis == self.channel_axis else 1 for axis in range(self.rank))
         terms = inputs.merged_to(channels).with_zero()
-        sums = weighted_sum_range(view, terms)
+        sums = weighted_sum_range(grouped, terms)
         bounds = Range(self.per_channel(sums.low), self.per_channel(sums.high))
-        return bounds.with_rounding_of(view.shape[2] * view.shape[3])
+        return bounds.with_rounding_of(grouped.shape[2] * grouped.shape[3])

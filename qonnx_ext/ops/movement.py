@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
+    Shape,
     attribute,
     constant_of,
+    has_constant_parameters,
     input_of,
-    inputs_of,
     is_constant,
     optional_input,
     shape_of,
@@ -42,7 +44,7 @@ def permutation(node: ir.Node, rank: int) -> list[int]:
 
 def resize_scales(node: ir.Node) -> np.ndarray:
     """Of a static Resize or Upsample: the factor for each axis."""
-    if not all(map(is_constant, inputs_of(node)[1:])):
+    if not has_constant_parameters(node):
         raise Refusal("its scales are computed at run time", Cause.NOT_STATIC)
     before, after = shape_of(input_of(node)), shape_of(node.outputs[0])
     scales = np.divide(after, np.maximum(before, 1))
@@ -87,3 +89,17 @@ def move_parameter(node: ir.Node, parameter: np.ndarray, output: int = 0) -> np.
     positions = np.arange(parameter.size, dtype=np.int32).reshape(parameter.shape)
     moved = move_data(node, np.broadcast_to(positions, shape))[output]
     return shrink(parameter.reshape(-1)[shrink(moved)])
+
+
+def channels_first_shape(shape: Shape) -> Shape:
+    return (shape[0], shape[-1], *shape[1:-1])
+
+
+def to_channels_first(editor: Editor, value: ir.Value) -> ir.Value:
+    rank = len(shape_of(value))
+    return value if rank < 3 else editor.transpose(value, (0, rank - 1, *range(1, rank - 1)))
+
+
+def to_channels_last(editor: Editor, value: ir.Value) -> ir.Value:
+    rank = len(shape_of(value))
+    return value if rank < 3 else editor.transpose(value, (0, *range(2, rank), 1))

@@ -8,9 +8,16 @@ import onnx_ir as ir
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, is_constant, is_op, optional_input
+from qonnx_ext.graph.values import (
+    attribute,
+    constant_of,
+    has_constant_parameters,
+    input_of,
+    is_op,
+    optional_input,
+)
 from qonnx_ext.ops.arrays import along, fits, is_whole, shrink
-from qonnx_ext.ops.ranges import Range
+from qonnx_ext.ops.ranges import Range, element_range
 
 QDQ_DOMAINS = ("", "com.microsoft")  # onnxruntime's quantizer uses its own domain for 4 and 16 bits before opset 21
 _EXACT_IN_ANY_FLOAT = Range.between(-256, 256)
@@ -23,12 +30,12 @@ def is_qdq(node: ir.Node | None, *op_types: str) -> bool:
 
 def passes_levels_on(node: ir.Node) -> bool:
     """Whether this is one of the nodes that exporters put between QuantizeLinear and DequantizeLinear."""
-    return is_op(node, "Cast", "Clip", "Identity") and all(map(is_constant, inputs_of(node)[1:]))
+    return is_op(node, "Cast", "Clip", "Identity") and has_constant_parameters(node)
 
 
 def qdq_parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
     """The scale and zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast."""
-    if not all(map(is_constant, inputs_of(node)[1:])):
+    if not has_constant_parameters(node):
         raise Refusal("its scale or zero point is computed at run time; quantize statically")
     if input_of(node, 1).dtype != ir.DataType.FLOAT:
         raise Refusal("it does not compute in float32")
@@ -53,7 +60,7 @@ def qdq_parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
 
 
 def integer_type_range(value: ir.Value) -> Range:
-    found = Range.of_datatype(value.dtype.name if value.dtype else None)
+    found = element_range(value)
     if found is None:
         raise Refusal(f"it quantizes to {value.dtype}, which is not an integer type")
     return found
@@ -65,13 +72,13 @@ def trace_levels(value: ir.Value) -> tuple[ir.Value, Range]:
     while (node := value.producer()) is not None and passes_levels_on(node):
         path.append(node)
         value = input_of(node)
-    while path and (value.dtype is None or Range.of_datatype(value.dtype.name) is None):
+    while path and element_range(value) is None:
         value = path.pop().outputs[0]
     start = integer_type_range(value)
     low, high = start.min, start.max
     for node in reversed(path):
         output = node.outputs[0]
-        holds = Range.of_datatype(output.dtype.name if output.dtype else None) or _EXACT_IN_ANY_FLOAT
+        holds = element_range(output) or _EXACT_IN_ANY_FLOAT
         limits = [constant_of(optional_input(node, position)) for position in (1, 2)]
         if not holds.min <= low <= high <= holds.max or not all(x is None or is_whole(x) for x in limits):
             value, low, high = output, holds.min, holds.max

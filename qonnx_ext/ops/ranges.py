@@ -161,6 +161,11 @@ def declared_range(value: ir.Value) -> Range | None:
     return Range.of_datatype(datatype_of(value))
 
 
+def element_range(value: ir.Value) -> Range | None:
+    """Return the range of the tensor's ONNX element type, or None unless that is an integer type."""
+    return Range.of_datatype(value.dtype.name if value.dtype else None)
+
+
 def declared_bits(value: ir.Value) -> int:
     """What hardware takes for one element."""
     bounds = declared_range(value)

@@ -14,9 +14,8 @@ from qonnx_ext.graph.values import (
     Shape,
     attribute,
     constant_of,
+    has_constant_parameters,
     input_of,
-    inputs_of,
-    is_constant,
     optional_input,
     shape_of,
 )
@@ -80,7 +79,7 @@ def keeps_axes(node: ir.Node) -> bool:
 def constant_padding(node: ir.Node) -> tuple[np.ndarray, float]:
     """Of a Pad in constant mode: the amounts before and after each axis, `[2, rank]`, and the value."""
     given = [constant_of(optional_input(node, position)) for position in (1, 2, 3)]
-    if not all(map(is_constant, inputs_of(node)[1:])):
+    if not has_constant_parameters(node):
         raise Refusal("its pads are computed at run time")
     amounts = np.zeros((2, len(shape_of(input_of(node)))), int)
     amounts[:, slice(None) if given[2] is None else given[2]] = np.reshape(attribute(node, "pads", given[0]), (2, -1))
@@ -89,7 +88,7 @@ def constant_padding(node: ir.Node) -> tuple[np.ndarray, float]:
 
 def zero_padding(node: ir.Node) -> Shape | None:
     """A Pad's amounts as those of a two-dimensional window, if it only puts zeros around a channels-first image."""
-    if attribute(node, "mode", "constant") != "constant" or not all(map(is_constant, inputs_of(node)[1:])):
+    if attribute(node, "mode", "constant") != "constant" or not has_constant_parameters(node):
         return None
     amounts, fill = constant_padding(node)
     if fill or amounts[:, :2].any() or (amounts < 0).any() or amounts.shape[1] not in (3, 4):

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.editor import Editor, effective_steps
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import constant_of, inputs_of, is_constant, is_op, static_shape
+from qonnx_ext.graph.values import constant_of, inputs_of, is_constant, is_op, producer_of, static_shape
 from qonnx_ext.ops.elementwise import RELU
 from qonnx_ext.ops.qdq import is_qdq
 from qonnx_ext.ops.ranges import MAX_INTEGER, Range, declared_range
 from qonnx_ext.scales.expression import Expression, scaled
-from qonnx_ext.scales.form import FloatInput, Form, Integers, NoRule
+from qonnx_ext.scales.form import FloatInput, Form, NoRule, ScaledIntegers
 from qonnx_ext.scales.integer_graph import IntegerGraph
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.piecewise import on_integers
@@ -33,7 +33,7 @@ class Analysis(IntegerGraph):
         super().__init__(editor)
         self.refusals: dict[ir.Node, Refusal] = {}
         self.needs = dict(needs or {})
-        self.terms: dict[ir.Value, Sequence[Integers]] = {}  # of the sums whose multipliers are not exact
+        self.terms: dict[ir.Value, Sequence[ScaledIntegers]] = {}  # of the sums whose multipliers are not exact
         self._rules = rules
 
     def visit(self, node: ir.Node) -> None:
@@ -73,17 +73,14 @@ class Analysis(IntegerGraph):
         return self.visited(self.editor.add(op_type, inputs, **options))
 
     def visited(self, value: ir.Value, need: Need = Need.FLOATS) -> ir.Value:
-        node = value.producer()
-        assert node is not None
         self.needs[value] = need
-        self.visit(node)
+        self.visit(producer_of(value))
         return value
 
-    def spelled(self, operand: Integers) -> ir.Value:
-        """Scaled integers as a tensor of the ordinary graph. Its form keeps the unrounded scale and bias."""
-        value, steps = operand.base, affine_steps(operand.scale, operand.bias)
-        for op_type, constant in steps:
-            value = self.editor.add(op_type, [value, self.editor.constant(constant)])
+    def as_tensor(self, operand: ScaledIntegers) -> ir.Value:
+        """Compute scaled integers as a tensor of the ordinary graph. Its form keeps the unrounded scale and bias."""
+        steps = effective_steps(("Mul", operand.scale), ("Add", operand.bias))
+        value = self.editor.add_arithmetic(operand.base, *steps)
         self.forms[value] = Form(operand.base, operand.range, scaled(operand.scale, operand.bias), len(steps))
         return value
 
@@ -111,17 +108,23 @@ class Analysis(IntegerGraph):
         data = constant_of(form.base)
         return None if data is None else form.expression(data)
 
-    def integers(self, value: ir.Value, is_needed: bool = False) -> Integers:
+    def integers(self, value: ir.Value, is_needed: bool = False) -> ScaledIntegers:
         """The tensor as scaled integers, or FloatInput. An activation is computed on integers where that is needed."""
         form = self.form(value)
         if form.range is not None and value.dtype == ir.DataType.FLOAT:
             if (affine := form.expression.affine) is not None:
-                return Integers(form.base, form.range, *affine)
-            base = Integers.plain(form.base, form.range)
+                return ScaledIntegers(form.base, form.range, *affine)
+            base = ScaledIntegers.plain(form.base, form.range)
             if is_needed or self.needs.get(value) is Need.INTEGERS or _is_plain_relu(form.expression, base):
                 with contextlib.suppress(Refusal):  # curved or too wide: the cause is the missing quantizer
                     return on_integers(self, form.expression, base)
         raise form.float_input()
+
+    def integers_if_any(self, value: ir.Value) -> ScaledIntegers | None:
+        """Return the tensor as scaled integers, or None if it holds floats."""
+        with contextlib.suppress(Refusal):
+            return self.integers(value)
+        return None
 
     def result(self, node: ir.Node, base: ir.Value, bounds: Range, scale: Any = 1.0, bias: Any = 0.0) -> list[Form]:
         """End a rule: the node's output is `scale * base + bias`."""
@@ -130,7 +133,7 @@ class Analysis(IntegerGraph):
             bounds = self.integer_result(base, bounds).range
         return [Form(base, bounds, scaled(scale, bias), distance=0 if base is node.outputs[0] else None)]
 
-    def result_of(self, node: ir.Node, output: Integers) -> list[Form]:
+    def result_of(self, node: ir.Node, output: ScaledIntegers) -> list[Form]:
         return self.result(node, output.base, output.range, output.scale, output.bias)
 
     def _start(self, value: ir.Value, cause: Refusal) -> Form:
@@ -138,15 +141,10 @@ class Analysis(IntegerGraph):
         return Form(value, bounds if bounds and bounds.magnitude <= MAX_INTEGER else None, distance=0, cause=cause)
 
 
-def affine_steps(scale: np.ndarray, bias: np.ndarray) -> list[tuple[str, np.ndarray]]:
-    """The operators and constants that compute `scale * x + bias`."""
-    return [(op_type, c) for op_type, c, neutral in (("Mul", scale, 1), ("Add", bias, 0)) if (c != neutral).any()]
-
-
-def _is_plain_relu(function: Expression, base: Integers) -> bool:
+def _is_plain_relu(function: Expression, base: ScaledIntegers) -> bool:
     """Whether it is a Relu that commutes with the scale before it."""
     inner = function.operands[0] if function.operator is RELU else None
     affine = inner.affine if isinstance(inner, Expression) else None
     if affine is None or (affine[0] < 0).any():
         return False
-    return exact_unit(Integers(base.base, base.range, *affine)) is not None
+    return exact_unit(ScaledIntegers(base.base, base.range, *affine)) is not None

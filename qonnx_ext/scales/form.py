@@ -44,7 +44,7 @@ class Form:
 
 
 @dataclass(frozen=True, eq=False)
-class Integers:
+class ScaledIntegers:
     """A tensor is `scale * base + bias`, and the base holds integers."""
 
     base: ir.Value
@@ -53,16 +53,16 @@ class Integers:
     bias: np.ndarray
 
     @classmethod
-    def plain(cls, base: ir.Value, bounds: Range) -> Integers:
+    def plain(cls, base: ir.Value, bounds: Range) -> ScaledIntegers:
         return cls(base, bounds, np.ones(()), np.zeros(()))
 
-    def times(self, factor: np.ndarray) -> Integers:
+    def times(self, factor: np.ndarray) -> ScaledIntegers:
         return replace(self, scale=shrink(self.scale * factor), bias=shrink(self.bias * factor))
 
-    def plus(self, offset: np.ndarray) -> Integers:
+    def plus(self, offset: np.ndarray) -> ScaledIntegers:
         return replace(self, bias=shrink(self.bias + offset))
 
-    def with_scale(self, close: np.ndarray) -> Integers:
+    def with_scale(self, close: np.ndarray) -> ScaledIntegers:
         """With a scale that is within noise of its own. The bias follows, so that a value of exactly 0 stays one."""
         if not self.bias.any():
             return replace(self, scale=close)

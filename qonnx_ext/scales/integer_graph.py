@@ -13,25 +13,25 @@ from qonnx_ext.graph.values import input_of, produced_by, shape_of
 from qonnx_ext.ops.arrays import shrink
 from qonnx_ext.ops.multithreshold import difference_of_multithresholds
 from qonnx_ext.ops.ranges import MAX_INTEGER, Range
-from qonnx_ext.scales.form import Form, Integers
+from qonnx_ext.scales.form import Form, ScaledIntegers
 
 _NEUTRAL = {"Add": 0, "Mul": 1}
 
 
 class IntegerGraph:
-    """Methods that take `Integers` compute on their bases, and return plain integers. Equal nodes are built once."""
+    """Builds nodes on the bases of scaled integers. The results are plain integers, and equal nodes are built once."""
 
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
         self.forms: dict[ir.Value, Form] = {}
-        self._built: dict[object, Integers] = {}
+        self._built: dict[object, ScaledIntegers] = {}
 
-    def integer_result(self, value: ir.Value, bounds: Range) -> Integers:
+    def integer_result(self, value: ir.Value, bounds: Range) -> ScaledIntegers:
         """Record that a value of the integer graph lies in this range, also where float32 rounds it."""
         require_width(bounds)
         bounds = bounds.rounded_outward()
         self.forms[value] = Form(value, bounds, distance=0)
-        return Integers.plain(value, bounds)
+        return ScaledIntegers.plain(value, bounds)
 
     def on_bases(self, node: ir.Node, *bases: ir.Value) -> Sequence[ir.Value]:
         """The node's outputs with these as its first inputs: its own, if they already are."""
@@ -40,11 +40,11 @@ class IntegerGraph:
             return node.outputs
         return self.editor.copy(node, inputs, dtype=bases[0].dtype)
 
-    def with_constant(self, op_type: str, operand: Integers, whole: np.ndarray) -> Integers:
+    def with_constant(self, op_type: str, operand: ScaledIntegers, whole: np.ndarray) -> ScaledIntegers:
         """Add whole numbers to the base, or multiply it by them."""
         whole = shrink(whole)
         if whole.ndim == 0 and whole == _NEUTRAL[op_type]:
-            return Integers.plain(operand.base, operand.range)
+            return ScaledIntegers.plain(operand.base, operand.range)
         key = (op_type, operand.base, whole.shape, whole.tobytes())
         if key not in self._built:
             factor = Range.of_each(whole)
@@ -55,15 +55,15 @@ class IntegerGraph:
             self._built[key] = self.integer_result(self.editor.add(op_type, [operand.base, constant], shape), bounds)
         return self._built[key]
 
-    def relu(self, operand: Integers) -> Integers:
+    def relu(self, operand: ScaledIntegers) -> ScaledIntegers:
         if operand.range.min >= 0:
-            return Integers.plain(operand.base, operand.range)
+            return ScaledIntegers.plain(operand.base, operand.range)
         key = ("Relu", operand.base)
         if key not in self._built:
             self._built[key] = self.integer_result(self.editor.add("Relu", [operand.base]), operand.range.rectified())
         return self._built[key]
 
-    def combine(self, op_type: str, a: Integers, b: Integers) -> Integers:
+    def combine(self, op_type: str, a: ScaledIntegers, b: ScaledIntegers) -> ScaledIntegers:
         """Add, Sub or Mul. The node being visited is kept if it does just that."""
         key = (op_type, a.base, b.base)
         if key not in self._built:
@@ -76,7 +76,7 @@ class IntegerGraph:
             self._built[key] = self.integer_result(output, self._combined_range(op_type, a, b))
         return self._built[key]
 
-    def _combined_range(self, op_type: str, a: Integers, b: Integers) -> Range:
+    def _combined_range(self, op_type: str, a: ScaledIntegers, b: ScaledIntegers) -> Range:
         if op_type == "Add":
             return a.range + b.range
         if op_type == "Mul":

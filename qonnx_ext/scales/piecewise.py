@@ -10,7 +10,7 @@ import numpy as np
 from qonnx_ext.ops.arrays import shrink
 from qonnx_ext.ops.elementwise import ADD, MAX, MIN, MUL, SUB
 from qonnx_ext.scales.expression import Expression, scaled
-from qonnx_ext.scales.form import Integers, NoRule
+from qonnx_ext.scales.form import NoRule, ScaledIntegers
 from qonnx_ext.scales.integer_graph import IntegerGraph
 from qonnx_ext.scales.ratios import nearest_multiple
 from qonnx_ext.scales.sums import close_sum
@@ -19,14 +19,14 @@ from qonnx_ext.scales.units import centered, unit_of_each, without_bias
 _ZERO, _ONE = np.zeros(()), np.ones(())
 
 
-def on_integers(graph: IntegerGraph, function: Expression, base: Integers) -> Integers:
+def on_integers(graph: IntegerGraph, function: Expression, base: ScaledIntegers) -> ScaledIntegers:
     """The function of a base as scaled integers, to within float32's noise. Refuses a curved one."""
     if (affine := function.affine) is not None:
-        return Integers(base.base, base.range, *affine)
+        return ScaledIntegers(base.base, base.range, *affine)
     function = _with_lower_limit_last(function)
     operator = function.operator
     operands = [on_integers(graph, x, base) if isinstance(x, Expression) else x for x in function.operands]
-    variables = [x for x in operands if isinstance(x, Integers)]
+    variables = [x for x in operands if isinstance(x, ScaledIntegers)]
     constants = [x.astype(np.float64) for x in operands if isinstance(x, np.ndarray)]
     if len(variables) == 1:
         x = variables[0]
@@ -34,7 +34,7 @@ def on_integers(graph: IntegerGraph, function: Expression, base: Integers) -> In
             return _PIECEWISE[operator.name](graph, x, *constants, *map(np.array, operator.settings))
         line = Expression(operator, *(y if isinstance(y, np.ndarray) else scaled(x.scale, x.bias) for y in operands))
         if (affine := line.affine) is not None:
-            return Integers(x.base, x.range, *affine)
+            return ScaledIntegers(x.base, x.range, *affine)
     elif operator is MUL:
         return product(graph, *variables)
     elif operator in (ADD, SUB):
@@ -42,19 +42,19 @@ def on_integers(graph: IntegerGraph, function: Expression, base: Integers) -> In
     raise NoRule(f"{operator.name} has no integer form")
 
 
-def product(graph: IntegerGraph, a: Integers, b: Integers) -> Integers:
+def product(graph: IntegerGraph, a: ScaledIntegers, b: ScaledIntegers) -> ScaledIntegers:
     a, b = without_bias(graph, a), without_bias(graph, b)
     return replace(graph.combine("Mul", a, b), scale=shrink(a.scale * b.scale))
 
 
-def at_least(graph: IntegerGraph, x: Integers, limit: np.ndarray = _ZERO) -> Integers:
+def at_least(graph: IntegerGraph, x: ScaledIntegers, limit: np.ndarray = _ZERO) -> ScaledIntegers:
     """`limit + relu(x - limit)`. The limit is met exactly."""
     if (x.ends()[0] >= limit).all():
         return x
     return _rectified(graph, x.plus(-limit)).plus(limit)
 
 
-def at_most(graph: IntegerGraph, x: Integers, limit: np.ndarray) -> Integers:
+def at_most(graph: IntegerGraph, x: ScaledIntegers, limit: np.ndarray) -> ScaledIntegers:
     """`limit - relu(limit - x)`. Values below the limit are met exactly."""
     if (x.ends()[1] <= limit).all():
         return x
@@ -73,32 +73,32 @@ def _with_lower_limit_last(function: Expression) -> Expression:
     return function
 
 
-def _rectified(graph: IntegerGraph, x: Integers) -> Integers:
+def _rectified(graph: IntegerGraph, x: ScaledIntegers) -> ScaledIntegers:
     """Relu commutes with a positive scale."""
     x = centered(graph, x, np.asarray(np.abs(unit_of_each(x))))
     return replace(graph.relu(x), scale=x.scale)
 
 
-def _sum(graph: IntegerGraph, a: Integers, b: Integers) -> Integers:
+def _sum(graph: IntegerGraph, a: ScaledIntegers, b: ScaledIntegers) -> ScaledIntegers:
     if a.base is b.base:
         return replace(a, scale=shrink(a.scale + b.scale)).plus(b.bias)
     return close_sum(a, b).build(graph)
 
 
-def _leaky(graph: IntegerGraph, x: Integers, slope: np.ndarray) -> Integers:
+def _leaky(graph: IntegerGraph, x: ScaledIntegers, slope: np.ndarray) -> ScaledIntegers:
     x = without_bias(graph, x)
     return _sum(graph, at_least(graph, x), at_least(graph, x.times(-_ONE)).times(-slope))
 
 
-def _hard_sigmoid(graph: IntegerGraph, x: Integers, alpha: np.ndarray, beta: np.ndarray) -> Integers:
+def _hard_sigmoid(graph: IntegerGraph, x: ScaledIntegers, alpha: np.ndarray, beta: np.ndarray) -> ScaledIntegers:
     return at_least(graph, at_most(graph, x.times(alpha).plus(beta), _ONE))
 
 
-def _hard_swish(graph: IntegerGraph, x: Integers) -> Integers:
+def _hard_swish(graph: IntegerGraph, x: ScaledIntegers) -> ScaledIntegers:
     return product(graph, x, _hard_sigmoid(graph, x, np.array(1 / 6), np.array(0.5)))
 
 
-_PIECEWISE: dict[str, Callable[..., Integers]] = {
+_PIECEWISE: dict[str, Callable[..., ScaledIntegers]] = {
     "Relu": at_least,
     "Max": at_least,
     "Min": at_most,

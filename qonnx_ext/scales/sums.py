@@ -14,7 +14,7 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.ops.arrays import shrink
 from qonnx_ext.ops.elementwise import Elementwise
 from qonnx_ext.scales.expression import BASE, TRUE_SUM_NAME, Expression, plus_bias
-from qonnx_ext.scales.form import Integers
+from qonnx_ext.scales.form import ScaledIntegers
 from qonnx_ext.scales.integer_graph import IntegerGraph
 from qonnx_ext.scales.ratios import (
     FLOAT64_NOISE,
@@ -33,7 +33,7 @@ _MAX_ORDERED_PAIRS = 2**16
 class WeightedSum:
     """A plan: the sum of the terms is about `unit * sum(multiplier * base) + bias`."""
 
-    terms: Sequence[Integers]
+    terms: Sequence[ScaledIntegers]
     multipliers: Sequence[np.ndarray]
     unit: np.ndarray
 
@@ -46,7 +46,7 @@ class WeightedSum:
         """A bound on the magnitude of its integers."""
         return float(np.max(sum(np.abs(m) * term.range.magnitude for m, term in zip(self.multipliers, self.terms))))
 
-    def build(self, graph: IntegerGraph) -> Integers:
+    def build(self, graph: IntegerGraph) -> ScaledIntegers:
         total = graph.with_constant("Mul", self.terms[0], self.multipliers[0])
         for term, multiplier in zip(self.terms[1:], self.multipliers[1:]):
             if (multiplier < 0).all():
@@ -56,7 +56,7 @@ class WeightedSum:
         return replace(total, scale=shrink(self.unit), bias=self.bias)
 
 
-def exact_sum(a: Integers, b: Integers) -> WeightedSum | None:
+def exact_sum(a: ScaledIntegers, b: ScaledIntegers) -> WeightedSum | None:
     """If the scales are whole multiples of one unit."""
     if a.scale.ndim == b.scale.ndim == 0 and a.scale == b.scale:
         return WeightedSum((a, b), (np.ones(()), np.ones(())), a.scale)
@@ -65,7 +65,7 @@ def exact_sum(a: Integers, b: Integers) -> WeightedSum | None:
     return _in_unit((a, b), finer / parts) if parts.max() <= _MAX_EXACT_PARTS else None
 
 
-def close_sum(*terms: Integers) -> WeightedSum:
+def close_sum(*terms: ScaledIntegers) -> WeightedSum:
     """With multipliers whose ratios are those of the scales, as far as float32 can tell.
 
     Two terms may have a scale per channel. More must have one scale each.
@@ -78,7 +78,7 @@ def close_sum(*terms: Integers) -> WeightedSum:
     return _in_unit(terms, np.asarray(sizes.min() / common_denominator(ratios, ratios)))
 
 
-def _finer_and_ratio(a: Integers, b: Integers) -> tuple[np.ndarray, np.ndarray]:
+def _finer_and_ratio(a: ScaledIntegers, b: ScaledIntegers) -> tuple[np.ndarray, np.ndarray]:
     """The smaller scale that is not 0, and how many times the larger one holds it."""
     smaller, larger = np.minimum(np.abs(a.scale), np.abs(b.scale)), np.maximum(np.abs(a.scale), np.abs(b.scale))
     larger = np.where(larger == 0, 1, larger)
@@ -86,7 +86,7 @@ def _finer_and_ratio(a: Integers, b: Integers) -> tuple[np.ndarray, np.ndarray]:
     return smaller, np.asarray(larger / smaller)
 
 
-def _in_unit(terms: Sequence[Integers], size: np.ndarray) -> WeightedSum:
+def _in_unit(terms: Sequence[ScaledIntegers], size: np.ndarray) -> WeightedSum:
     unit = np.where(terms[0].scale < 0, -size, size)  # so that the first term needs no sign
     multipliers = [shrink(nearest_multiple(term.scale, unit)) for term in terms]
     return WeightedSum([term.with_scale(m * unit) for term, m in zip(terms, multipliers)], multipliers, unit)
@@ -102,7 +102,7 @@ class _Ordering(NamedTuple):
     inverse: float  # of p, modulo q
 
 
-def ordered_sum(a: Integers, b: Integers) -> tuple[WeightedSum, Expression]:
+def ordered_sum(a: ScaledIntegers, b: ScaledIntegers) -> tuple[WeightedSum, Expression]:
     """`p*a + q*b` with the same order as the true sum, and the true sum as a rising function of it.
 
     The order is all that a quantizer needs to know. With `q` above the span of `a` and coprime to `p`, the integer

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import input_of, inputs_of, is_constant, produced_by, set_datatype, values_read
+from qonnx_ext.graph.editor import Editor, effective_steps
+from qonnx_ext.graph.values import (
+    has_constant_parameters,
+    input_of,
+    inputs_of,
+    is_constant,
+    produced_by,
+    set_datatype,
+    values_read,
+)
 from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.quantizers import is_integer_quantizer
-from qonnx_ext.scales.analysis import Analysis, affine_steps
+from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.form import Form
 from qonnx_ext.scales.needs import Need, needs_of
 from qonnx_ext.scales.rules import ACTIVATION_RULES, RULES_BEFORE_CONVERSION, WEIGHT_RULES
@@ -28,13 +36,10 @@ def analyse_weights(editor: Editor) -> Analysis:
     """Follow quantized constants as far as the layers that read them. Activations are not looked at."""
     analysis = Analysis(editor, WEIGHT_RULES)
     for node in editor.nodes():
-        operands = inputs_of(node)
-        is_weight = [
-            not is_constant(v) and v in analysis.forms and is_constant(analysis.forms[v].base) for v in operands
-        ]
-        others_are_constant = all(weight or is_constant(v) for v, weight in zip(operands, is_weight))
+        computed = [value for value in inputs_of(node) if not is_constant(value)]
+        is_weight = [value in analysis.forms and is_constant(analysis.forms[value].base) for value in computed]
         takes_activations = node.op_type in (*LAYERS, "Gather")
-        if is_integer_quantizer(node) or (any(is_weight) and (others_are_constant or takes_activations)):
+        if is_integer_quantizer(node) or (any(is_weight) and (all(is_weight) or takes_activations)):
             analysis.visit(node)
     return analysis
 
@@ -45,15 +50,15 @@ def analyse_corrections(editor: Editor) -> Analysis:
     for node in editor.nodes("Mul", "Add", "MultiThreshold", "TopK"):
         source = input_of(node)
         is_pending = source in analysis.forms and analysis.forms[source].base is not source
-        if (is_pending or produced_by(source, "XnorPopcountMatMul")) and all(map(is_constant, inputs_of(node)[1:])):
+        if (is_pending or produced_by(source, "XnorPopcountMatMul")) and has_constant_parameters(node):
             analysis.visit(node)
     return analysis
 
 
 def commit(analysis: Analysis) -> bool:
-    """Walk back from the outputs, and spell each tensor that is still needed by its form: a Mul and an Add.
+    """Switch to the integer graph, and annotate its tensors. Returns whether any tensor changed.
 
-    Returns whether any tensor changed.
+    Each tensor that the outputs still need is rebuilt from its form, as a Mul and an Add of its base.
     """
     editor, has_changed = analysis.editor, False
     pending, seen = list(editor.graph.outputs), set()
@@ -63,14 +68,15 @@ def commit(analysis: Analysis) -> bool:
             continue
         seen.add(value)
         form, editor.cursor = analysis.forms.get(value), value.producer()
-        if form is not None and (spelled := _spell(analysis, value, form)) is not None:
-            editor.replace(value, spelled)
+        if form is not None and (rebuilt := _rebuilt(analysis, value, form)) is not None:
+            editor.replace(value, rebuilt)
             pending.append(form.base)
             has_changed = True
         elif editor.cursor is not None:
             pending += values_read(editor.cursor)
     editor.cursor = None
     editor.prune()
+    annotate(analysis)
     return has_changed
 
 
@@ -84,8 +90,8 @@ def annotate(analysis: Analysis) -> None:
                 set_datatype(value, form.range.datatype)
 
 
-def _spell(analysis: Analysis, value: ir.Value, form: Form) -> ir.Value | None:
-    """None where the nodes that compute the value now are as good."""
+def _rebuilt(analysis: Analysis, value: ir.Value, form: Form) -> ir.Value | None:
+    """Compute the value from its base, or return None if the nodes that compute it now are as good."""
     editor = analysis.editor
     if form.base is value or value.dtype != ir.DataType.FLOAT:
         return None
@@ -95,10 +101,7 @@ def _spell(analysis: Analysis, value: ir.Value, form: Form) -> ir.Value | None:
     # What reads a quotient may round it, and only the division itself lands exactly on a tie.
     if form.expression.affine is None or (form.expression.divides and not value.is_graph_output()):
         return None
-    steps = affine_steps(*form.expression.affine)
-    if form.distance is not None and form.distance <= len(steps):
-        return None
-    result = form.base
-    for op_type, constant in steps:
-        result = editor.add(op_type, [result, editor.constant(constant)])
-    return result
+    scale, bias = form.expression.affine
+    steps = effective_steps(("Mul", scale), ("Add", bias))
+    is_as_short = form.distance is not None and form.distance <= len(steps)
+    return None if is_as_short else editor.add_arithmetic(form.base, *steps)

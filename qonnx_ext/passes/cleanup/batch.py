@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.editor import Editor, Fact
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     attribute,
@@ -19,7 +19,7 @@ from qonnx_ext.graph.values import (
     static_shape,
     values_read,
 )
-from qonnx_ext.ops.samples import Samples, broadcast_operands, samples_of_result
+from qonnx_ext.ops.batch_axis import BatchAxis, batch_axis_of_result, broadcast_operands
 
 # New data for inputs of a node, by position.
 _Constants = dict[int, np.ndarray]
@@ -39,14 +39,14 @@ def set_batch_to_one(editor: Editor) -> bool:
     if len(sizes) > 1:
         editor.notes.append("the batch size is not set to 1, since the inputs do not share their first axis")
         return False
-    known = {value: Samples(count) for value in editor.graph.inputs if shape_of(value)[:1] == (count,)}
+    known = {value: BatchAxis(count) for value in editor.graph.inputs if shape_of(value)[:1] == (count,)}
     constants: dict[ir.Node, _Constants] = {}
     for node in editor.graph:
         if known.keys().isdisjoint(values_read(node)):
             continue
         try:
             _require_plain(node, known)
-            samples = samples_of_result(node, known)
+            samples = batch_axis_of_result(node, known)
             constants[node] = _constants_for_one(node, samples, known)
         except Refusal as refusal:
             editor.note(node, f"keeps the batch size at {count}: {refusal}")
@@ -59,11 +59,12 @@ def set_batch_to_one(editor: Editor) -> bool:
             editor.set_input(node, position, editor.constant(data, None, datatype_of(input_of(node, position))))
         if node in constants and _squeezes_all_axes(node):
             editor.replace(node.outputs[0], editor.reshape(input_of(node), shape_of(node.outputs[0])))
+    editor.facts = Fact.NONE  # the shapes were set by hand
     editor.notes.append(f"the batch size of {count} is set to 1, since FINN's hardware takes one sample at a time")
     return True
 
 
-def _require_plain(node: ir.Node, known: dict[ir.Value, Samples]) -> None:
+def _require_plain(node: ir.Node, known: dict[ir.Value, BatchAxis]) -> None:
     shapes = [static_shape(value) for value in (*inputs_of(node), *node.outputs) if value.name]
     if None in shapes or any(0 in shape_of(value) for value in node.outputs if value.name):
         raise Refusal("its shapes are empty or not static", Cause.NOT_STATIC)
@@ -73,7 +74,7 @@ def _require_plain(node: ir.Node, known: dict[ir.Value, Samples]) -> None:
         raise Refusal("its further outputs depend on the whole batch")
 
 
-def _constants_for_one(node: ir.Node, samples: Samples, known: dict[ir.Value, Samples]) -> _Constants:
+def _constants_for_one(node: ir.Node, samples: BatchAxis, known: dict[ir.Value, BatchAxis]) -> _Constants:
     """Exporters write the batch size into target shapes, and repeat constants such as a class token for each sample."""
     result = shape_of(node.outputs[0])
     target = np.array(samples.of_one(result), np.int64)
@@ -93,7 +94,7 @@ def _constants_for_one(node: ir.Node, samples: Samples, known: dict[ir.Value, Sa
     return found
 
 
-def _first_sample(data: np.ndarray | None, axis: int, samples: Samples) -> np.ndarray:
+def _first_sample(data: np.ndarray | None, axis: int, samples: BatchAxis) -> np.ndarray:
     if data is not None:
         owners = np.arange(data.shape[axis]) // samples.run % samples.count
         first, *others = (data.compress(owners == sample, axis) for sample in range(samples.count))

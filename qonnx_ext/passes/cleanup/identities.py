@@ -5,12 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.editor import NEUTRAL_OPERAND, Editor
 from qonnx_ext.graph.values import attribute, constant_of, input_of, optional_input, static_shape
 from qonnx_ext.ops.movement import RESHAPES, permutation
-
-# Operator: its neutral constant, and the positions in which that is neutral.
-_NEUTRAL = {"Add": (0, (1, 0)), "Sub": (0, (1,)), "Mul": (1, (1, 0)), "Div": (1, (1,)), "Pow": (1, (1,))}
 
 
 def remove_identities(editor: Editor) -> None:
@@ -24,12 +21,12 @@ def remove_identities(editor: Editor) -> None:
 
 
 def _unchanged_input(node: ir.Node) -> ir.Value | None:
-    if node.op_type not in _NEUTRAL:
+    if node.op_type not in NEUTRAL_OPERAND:
         return input_of(node) if optional_input(node, 0) and _passes_through(node) else None
-    neutral, positions = _NEUTRAL[node.op_type]
-    for position in positions:
+    for position in (1, 0) if node.op_type in ("Add", "Mul") else (1,):
         constant, other = constant_of(input_of(node, position)), input_of(node, 1 - position)
-        if constant is not None and (constant == neutral).all() and (constant.ndim == 0 or _keeps_shape(node, other)):
+        is_neutral = constant is not None and (constant == NEUTRAL_OPERAND[node.op_type]).all()
+        if is_neutral and (static_shape(input_of(node, position)) == () or _keeps_shape(node, other)):
             return other
     return None
 

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import ORIGIN_KEY
-from qonnx_ext.graph.values import QONNX_DOMAIN, attribute, constant_of, is_op
+from qonnx_ext.graph.values import QONNX_DOMAIN, attribute, constant_of, is_op, producer_of
 from qonnx_ext.ops.arrays import fits
-from qonnx_ext.ops.quant_nodes import add_quant
+from qonnx_ext.ops.quantizers import add_quant
 from qonnx_ext.ops.ranges import Range
 
 _MAX_BITS = 24  # float32 cannot tell more levels apart
@@ -55,8 +55,7 @@ def quantize_input(editor: Editor, grid: InputGrid, name: str | None = None) -> 
     else:
         quantized = add_quant(editor, source, grid.scale, grid.zero_point, grid.levels)
     editor.cursor = None
-    quantizer = quantized.producer()
-    assert quantizer is not None
+    quantizer = producer_of(quantized)
     quantizer.metadata_props[ORIGIN_KEY] = f"quantizer of {source.name}"
     for reader, position in uses:
         if not _is_same_quantizer(reader, quantizer):

@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.runner import contract
 from qonnx_ext.graph.values import is_constant, values_read
-from qonnx_ext.ops.inference import is_random
+from qonnx_ext.ops.inference import compute_constants, is_random
 
 
 def keep_outputs(editor: Editor, names: Collection[str]) -> None:
@@ -19,6 +20,7 @@ def keep_outputs(editor: Editor, names: Collection[str]) -> None:
     editor.set_outputs([value for value in editor.graph.outputs if value.name in names])
 
 
+@contract(requires=[compute_constants])
 def remove_constant_outputs(editor: Editor) -> None:
     """Drop the outputs that no graph input affects."""
     varying = set(editor.graph.inputs)

@@ -23,7 +23,7 @@ def remove_redundant_quantizers(editor: Editor) -> None:
     """Follow each quantizer's grid through data movement and MaxPool. Drop a later one if it keeps every value."""
     grids: dict[ir.Value, Quantizer] = {}
     for node in editor.nodes():
-        try:
+        with editor.noting_refusal(node, "ends the search for redundant quantizers"):
             if is_integer_quantizer(node):
                 quantizer = read_quantizer(node)
                 grids[node.outputs[0]] = quantizer
@@ -31,8 +31,6 @@ def remove_redundant_quantizers(editor: Editor) -> None:
                     editor.replace(node.outputs[0], quantizer.source)
             elif node.inputs and node.inputs[0] in grids:
                 _follow(node, grids)
-        except Refusal as refusal:
-            editor.note(node, f"ends the search for redundant quantizers: {refusal}")
 
 
 def _follow(node: ir.Node, grids: dict[ir.Value, Quantizer]) -> None:

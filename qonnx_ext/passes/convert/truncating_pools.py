@@ -86,10 +86,9 @@ def _exact_shift(source: Quantizer, truncation: Quantizer, per_level: float, cou
 
 def _shifting_pool(editor: Editor, pool: ir.Node, source: Quantizer, truncation: Quantizer, shift: int) -> ir.Value:
     """The operator has no shift of its own: it takes the bits of its accumulator less those of its result."""
-    assert source.range is not None
-    window, is_signed = Window.of(pool), source.range.min < 0
-    count, input_bits = window.kernel[0] ** 2, source.range.bits
-    sum_bits = max(Range.between(source.range.min * count, source.range.max * count).bits, shift + 2)
+    window, inputs = Window.of(pool), source.bounds
+    count, input_bits, is_signed = window.kernel[0] ** 2, inputs.bits, inputs.min < 0
+    sum_bits = max(Range.between(inputs.min * count, inputs.max * count).bits, shift + 2)
     while pool_sum_bits(input_bits, count) < sum_bits:
         input_bits += 1
     output_bits = pool_sum_bits(input_bits, count) - shift

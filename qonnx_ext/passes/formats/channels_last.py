@@ -6,7 +6,7 @@ from typing import Any
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import CHANNELS_LAST_DOMAIN, inputs_of, shape_of, static_shape
-from qonnx_ext.ops.layouts import channels_first_shape, to_channels_first, to_channels_last
+from qonnx_ext.ops.movement import channels_first_shape, to_channels_first, to_channels_last
 
 
 def import_channels_last(editor: Editor) -> None:

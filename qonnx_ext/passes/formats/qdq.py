@@ -6,12 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import constant_of, input_of, is_constant, is_op
 from qonnx_ext.ops.movement import is_movement
 from qonnx_ext.ops.qdq import integer_type_range, is_qdq, passes_levels_on, qdq_parameters, trace_levels
-from qonnx_ext.ops.quant_nodes import add_quant, add_rounding_first
-from qonnx_ext.ops.quantizers import Quantizer, read_quantizer
+from qonnx_ext.ops.quantizers import Quantizer, add_quant, add_rounding_first, read_quantizer
 from qonnx_ext.ops.traits import Trait, has_trait
 
 _PICK_AMONG_OPERANDS = ("Concat", "Pad", "Clip", "Relu", "Max", "Min")
@@ -33,27 +31,24 @@ def pair_up_qdq(editor: Editor) -> None:
 
     for node in editor.nodes():
         output = node.outputs[0]
-        try:
+        if not (is_qdq(node) or _is_quantized_lookup(node) or as_floats.keys() & node.inputs):
+            continue
+        with editor.noting_refusal(node, "is not converted"):
             if is_qdq(node, "DequantizeLinear"):
-                record = read_quantizer(node)
-                if input_of(node) in as_floats or not (is_constant(record.source) or _is_float(record.source)):
+                quantizer = read_quantizer(node)
+                is_whole_quantizer = is_constant(quantizer.source) or quantizer.source.dtype == ir.DataType.FLOAT
+                if input_of(node) in as_floats or not is_whole_quantizer:
                     floats = as_floats.get(input_of(node)) or _cast_to_float(editor, input_of(node))
-                    editor.replace(output, _rescaled(editor, floats, -record.zero_point, record.scale))
-            elif is_qdq(node):
-                if output.dtype is not None and integer_type_range(output) and _is_read_as_integers(output):
-                    qdq_parameters(node)
-                    inputs = [editor.copy(node, node.inputs)[0], editor.constant(1)]
-                    floats = editor.add("DequantizeLinear", inputs, dtype=ir.DataType.FLOAT, domain=node.domain)
-                    replace_by_floats(output, floats)
-            elif not as_floats.keys().isdisjoint(node.inputs) or _is_quantized_lookup(node):
+                    steps = ("Add", -quantizer.zero_point), ("Mul", quantizer.scale)
+                    editor.replace(output, editor.add_arithmetic(floats, *steps))
+            elif not is_qdq(node):
                 for levels, floats in zip(node.outputs, _on_floats(editor, node, as_floats)):
                     replace_by_floats(levels, floats)
-        except Refusal as refusal:
-            editor.note(node, f"is not converted: {refusal}")
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype == ir.DataType.FLOAT
+            elif output.dtype is not None and integer_type_range(output) and _is_read_as_integers(output):
+                qdq_parameters(node)  # refuses those that cannot be read
+                inputs = [editor.copy(node, node.inputs)[0], editor.constant(1)]
+                floats = editor.add("DequantizeLinear", inputs, dtype=ir.DataType.FLOAT, domain=node.domain)
+                replace_by_floats(output, floats)
 
 
 def _cast_to_float(editor: Editor, levels: ir.Value) -> ir.Value:
@@ -89,13 +84,10 @@ def _on_floats(editor: Editor, node: ir.Node, as_floats: dict[ir.Value, ir.Value
 
 
 def convert_qdq_to_quant(editor: Editor) -> None:
-    for node in editor.nodes("DequantizeLinear"):
-        if not is_qdq(node):
-            continue
-        try:
+    """Replace each Q/DQ pair, and each dequantized constant, by a Quant that gives the same values."""
+    for node in filter(is_qdq, editor.nodes("DequantizeLinear")):
+        with editor.noting_refusal(node, "is not converted"):
             editor.replace(node.outputs[0], _as_quant(editor, read_quantizer(node)))
-        except Refusal as refusal:
-            editor.note(node, f"is not converted: {refusal}")
 
 
 def _is_read_as_integers(levels: ir.Value) -> bool:
@@ -114,18 +106,12 @@ def _is_read_as_integers(levels: ir.Value) -> bool:
     return False
 
 
-def _as_quant(editor: Editor, record: Quantizer) -> ir.Value:
-    assert record.range is not None
-    if (data := constant_of(record.source)) is not None:
-        return add_quant(editor, editor.constant(record(data)), record.scale, record.zero_point, record.range)
-    if np.array_equal(record.step, record.scale) and np.array_equal(record.input_zero_point, record.zero_point):
-        return add_rounding_first(editor, record.source, record.scale, record.zero_point, record.range)
-    steps = editor.add("Div", [record.source, editor.constant(record.step)])
-    centered = add_rounding_first(editor, steps, np.ones(()), record.input_zero_point, record.range)
-    return _rescaled(editor, centered, record.input_zero_point - record.zero_point, record.scale)
-
-
-def _rescaled(editor: Editor, x: ir.Value, offset: np.ndarray, scale: np.ndarray) -> ir.Value:
-    if offset.any():
-        x = editor.add("Add", [x, editor.constant(offset)])
-    return editor.add("Mul", [x, editor.constant(scale)]) if (scale != 1).any() else x
+def _as_quant(editor: Editor, pair: Quantizer) -> ir.Value:
+    if (data := constant_of(pair.source)) is not None:
+        return add_quant(editor, editor.constant(pair(data)), pair.scale, pair.zero_point, pair.bounds)
+    if np.array_equal(pair.step, pair.scale) and np.array_equal(pair.input_zero_point, pair.zero_point):
+        return add_rounding_first(editor, pair.source, pair.scale, pair.zero_point, pair.bounds)
+    # The two nodes differ in their parameters: quantize with the first's, then rescale to the second's.
+    steps = editor.add("Div", [pair.source, editor.constant(pair.step)])
+    centered = add_rounding_first(editor, steps, np.ones(()), pair.input_zero_point, pair.bounds)
+    return editor.add_arithmetic(centered, ("Add", pair.input_zero_point - pair.zero_point), ("Mul", pair.scale))

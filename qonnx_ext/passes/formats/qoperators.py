@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,24 +12,22 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
+    has_static_shapes,
     input_of,
-    inputs_of,
     is_op,
     optional_input,
     shape_of,
-    static_shape,
 )
 from qonnx_ext.ops.arrays import along, fits, shrink
-from qonnx_ext.ops.layouts import channels_first_shape, to_channels_first, to_channels_last
+from qonnx_ext.ops.movement import channels_first_shape, to_channels_first, to_channels_last
 from qonnx_ext.ops.qdq import QDQ_DOMAINS, integer_type_range
 from qonnx_ext.ops.qoperators import DYNAMIC_QUANTIZERS, QOPERATORS, Grid, QOperator, dynamic_quantizer_of
-from qonnx_ext.ops.quant_nodes import add_quant
+from qonnx_ext.ops.quantizers import add_quant
 
 _ADVICE = "quantize the model statically, for example with onnxruntime.quantization.quantize_static"
 
 
-@dataclass(frozen=True, eq=False)
-class _Parameters:
+class _Parameters(NamedTuple):
     scale: np.ndarray
     zero_point: np.ndarray
 
@@ -43,7 +40,7 @@ def import_qoperators(editor: Editor) -> None:
             editor.note(node, f"finds its scale at run time, which fixed-point hardware cannot do: {_ADVICE}")
             continue
         try:
-            if any(static_shape(value) is None for value in (*inputs_of(node), *node.outputs)):
+            if not has_static_shapes(node):
                 raise Refusal("its shapes are not static", Cause.NOT_STATIC)
             if node.op_type == "QLinearConcat":
                 editor.replace(node.outputs[0], _concat(editor, node))
@@ -103,10 +100,7 @@ def _concat(editor: Editor, node: ir.Node) -> ir.Value:
     """The levels are joined as they are if all share the result's grid."""
     output, target = node.outputs[0], _parameters(node, Grid(0, 1))
     parts = [(input_of(node, i), _parameters(node, Grid(i + 1, i + 2))) for i in range(2, len(node.inputs), 3)]
-    if all(
-        np.array_equal(own.scale, target.scale) and np.array_equal(own.zero_point, target.zero_point)
-        for _, own in parts
-    ):
+    if all(np.array_equal(mine, wanted) for _, own in parts for mine, wanted in zip(own, target)):
         return editor.add("Concat", [levels for levels, _ in parts], shape_of(output), axis=attribute(node, "axis"))
     floats = [_dequantized(editor, levels, own, None) for levels, own in parts]
     joined = editor.add("Concat", floats, shape_of(output), axis=attribute(node, "axis"))
@@ -158,7 +152,6 @@ def _quantized(editor: Editor, x: ir.Value, parameters: _Parameters, like: ir.Va
 def _with_parameters(editor: Editor, x: ir.Value, parameters: _Parameters, levels: ir.Value) -> list[ir.Value]:
     if parameters.scale.ndim or parameters.zero_point.ndim:
         raise Refusal("one of its activations has several scales or zero points", Cause.MIXED_SCALES)
-    if levels.dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
+    if levels.dtype is None or levels.dtype not in (ir.DataType.INT8, ir.DataType.UINT8):
         raise Refusal(f"its activations are of type {levels.dtype}, not of 8 bits")
-    assert levels.dtype is not None
     return [x, editor.constant(parameters.scale), editor.constant(parameters.zero_point, levels.dtype.numpy())]

@@ -11,8 +11,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import Shape, input_of, is_op, shape_of
 from qonnx_ext.ops.builders import add_nearest_resize
 from qonnx_ext.ops.chains import only_moves
-from qonnx_ext.ops.layouts import to_channels_first, to_channels_last
-from qonnx_ext.ops.movement import move_data
+from qonnx_ext.ops.movement import move_data, to_channels_first, to_channels_last
 from qonnx_ext.ops.traits import Trait, has_trait
 
 _REPEATERS = ("Expand", "Tile", "Gather")

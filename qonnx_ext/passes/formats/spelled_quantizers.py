@@ -12,6 +12,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
+    data_of,
     input_of,
     inputs_of,
     is_constant,
@@ -21,7 +22,7 @@ from qonnx_ext.graph.values import (
 )
 from qonnx_ext.ops.arrays import is_whole, shrink
 from qonnx_ext.ops.elementwise import elementwise_of
-from qonnx_ext.ops.quant_nodes import add_rounding_first
+from qonnx_ext.ops.quantizers import add_rounding_first
 from qonnx_ext.ops.ranges import Range
 
 _ROUNDING = {"Round": "ROUND", "Floor": "FLOOR", "Ceil": "CEIL"}
@@ -56,7 +57,7 @@ def import_spelled_quantizers(editor: Editor) -> None:
         levels, offset = Range.between(found.low, found.high), shrink(found.offset)
         if levels.bits <= _MAX_BITS:
             result = add_rounding_first(editor, found.source, np.ones(()), offset, levels, found.rounding)
-            result = editor.add("Add", [result, editor.constant(offset)]) if offset.any() else result
+            result = editor.add_arithmetic(result, ("Add", offset))
             editor.replace(output, result)
             known[result] = found
 
@@ -75,8 +76,7 @@ def _of_result(node: ir.Node, known: dict[ir.Value, _Known]) -> _Known | None:
         return _clipped(node, operand)
     if not is_op(node, "Add", "Mul") and varying[0] is not node.inputs[0]:
         return None
-    (data,) = (constant_of(value) for value in node.inputs if value is not varying[0])
-    assert data is not None
+    (data,) = (data_of(value) for value in inputs_of(node) if value is not varying[0])
     with np.errstate(all="ignore"):  # in float32, as the node rounds
         ends = [elementwise_of(node).function(np.float32(end), data) for end in (operand.low, operand.high)]
     if not data.size or np.isnan(ends).any():

@@ -9,7 +9,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import attribute, constant_of, input_of, is_op
 from qonnx_ext.ops.arrays import along, is_whole
 from qonnx_ext.ops.layers import LAYERS_AND_GEMM
-from qonnx_ext.ops.quant_nodes import add_weights
+from qonnx_ext.ops.quantizers import add_weights
 
 _LEVELS = np.arange(1, 256)  # that the largest weight may have; with its zero point, an 8-bit one reaches 255
 _TOLERANCE = 2.0**-22  # the roundings to float32 of this weight, of the largest one and of the scale

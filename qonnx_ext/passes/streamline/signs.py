@@ -13,6 +13,7 @@ from qonnx_ext.graph.values import (
     attribute,
     constant_of,
     datatype_of,
+    has_constant_parameters,
     has_one_reader,
     input_of,
     inputs_of,
@@ -113,7 +114,7 @@ def _signed_result(editor: Editor, node: ir.Node, signs: np.ndarray, depth: int)
         operands = [input_of(node), _signed_operand(editor, node, input_of(node, 1), signs, depth)]
     elif node.op_type == "Concat":
         operands = [_times(editor, *branch, depth) for branch in zip(inputs_of(node), _by_branch(node, signs))]
-    elif node.op_type == "ReduceSum" and all(map(is_constant, inputs_of(node)[1:])):
+    elif node.op_type == "ReduceSum" and has_constant_parameters(node):
         full = with_rank(signs, len(shape_of(node.outputs[0])))
         before = signs if keeps_axes(node) else shrink(np.expand_dims(full, pooled_axes(node)))
         operands = [_times(editor, input_of(node), before, depth), *inputs_of(node)[1:]]
@@ -136,9 +137,9 @@ def _signed_layer(editor: Editor, node: ir.Node, signs: np.ndarray, depth: int) 
         return [None]
     if _is_sum_pool(node) and (source := _times(editor, input_of(node), signs, depth)) is not None:
         return [source, input_of(node, 1)]
-    view = layer.grouped(weights)
-    per_output = np.broadcast_to(signs.reshape(-1).astype(np.float32), view.shape[0] * view.shape[1])
-    return [input_of(node), _constant(editor, layer.ungrouped(view * per_output.reshape(*view.shape[:2], 1, 1)))]
+    grouped = layer.grouped(weights)
+    per_output = np.broadcast_to(signs.reshape(-1).astype(np.float32), grouped.shape[0] * grouped.shape[1])
+    return [input_of(node), _constant(editor, layer.ungrouped(grouped * per_output.reshape(*grouped.shape[:2], 1, 1)))]
 
 
 def _by_branch(node: ir.Node, signs: np.ndarray) -> list[np.ndarray]:

@@ -8,12 +8,11 @@ from qonnx_ext.scales.needs import MAXIMA, QUANTIZERS, RANKINGS, REDUCTIONS
 from qonnx_ext.scales.rules import (
     elementwise,
     joins,
-    layers,
     movement,
     pooling,
     quantizers,
-    requantization,
     thresholds,
+    weighted_sums,
     weights,
 )
 
@@ -26,10 +25,10 @@ _SHARED: dict[str, Rule] = {
 # For a model whose quantizers are yet to become thresholds.
 RULES_BEFORE_CONVERSION: dict[str, Rule] = {
     **_SHARED,
-    **dict.fromkeys(LAYERS, layers.layer),
+    **dict.fromkeys(LAYERS, weighted_sums.weighted_sum),
     **dict.fromkeys(MAXIMA, pooling.maximum),
     **dict.fromkeys(REDUCTIONS, pooling.reduction),
-    **dict.fromkeys(QUANTIZERS, quantizers.quantizer),
+    **dict.fromkeys(QUANTIZERS, quantizers.unit_quantizer),
     **dict.fromkeys(RANKINGS, pooling.ranking),
     "AveragePool": pooling.average_pool,
     "QuantAvgPool2d": pooling.quantized_average_pool,
@@ -37,7 +36,7 @@ RULES_BEFORE_CONVERSION: dict[str, Rule] = {
     "Cast": elementwise.cast,
 }
 
-ACTIVATION_RULES: dict[str, Rule] = {**RULES_BEFORE_CONVERSION, "Quant": requantization.quant}
+ACTIVATION_RULES: dict[str, Rule] = {**RULES_BEFORE_CONVERSION, "Quant": quantizers.requantization}
 
 WEIGHT_RULES: dict[str, Rule] = {
     **_SHARED,

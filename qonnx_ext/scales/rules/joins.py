@@ -15,7 +15,7 @@ from qonnx_ext.ops.arrays import along, shrink, with_rank
 from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, Range
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.expression import MAX_STEPS, SELECT, Expression, scaled
-from qonnx_ext.scales.form import FloatInput, Form, Integers, NoRule
+from qonnx_ext.scales.form import FloatInput, Form, NoRule, ScaledIntegers
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.piecewise import product
 from qonnx_ext.scales.sums import close_sum, exact_sum, ordered_sum
@@ -36,7 +36,7 @@ def arithmetic(analysis: Analysis, node: ir.Node) -> list[Form]:
     return analysis.result_of(node, product(analysis, a, b))
 
 
-def _sum(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> list[Form]:
+def _sum(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers) -> list[Form]:
     """Exact if that is small. Otherwise order-preserving if that is enough and no wider, and else close."""
     exact = exact_sum(a, b)
     if exact is not None and exact.reach <= EXACT_IN_FLOAT32:
@@ -55,7 +55,7 @@ def _sum(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> list[Fo
     return analysis.result_of(node, total)
 
 
-def _terms(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> Sequence[Integers]:
+def _terms(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers) -> Sequence[ScaledIntegers]:
     """With those of a sum that only this one reads: multipliers that are chosen together are smaller."""
     first, second = (
         analysis.terms.get(value, [operand]) if has_one_reader(value) else [operand]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause
-from qonnx_ext.graph.values import constant_of, input_of, inputs_of, is_constant, shape_of
+from qonnx_ext.graph.values import constant_of, has_constant_parameters, input_of, shape_of
 from qonnx_ext.ops.arrays import varying_axes, with_rank
 from qonnx_ext.ops.movement import is_movement, move_data, move_parameter
 from qonnx_ext.ops.ranges import Range
@@ -28,14 +28,14 @@ def movement(analysis: Analysis, node: ir.Node) -> list[Form]:
     moves = [functools.partial(move_parameter, node, output=index) for index in range(len(node.outputs))]
     expressions = [form.expression.mapped(move) for move in moves]
     data = constant_of(form.base)
-    if data is not None and all(map(is_constant, inputs_of(node)[1:])):
+    if data is not None and has_constant_parameters(node):
         bases = [analysis.editor.constant(moved, None) for moved in move_data(node, data)]
     else:
         bases = list(analysis.on_bases(node, form.base))
     results = []
     for output, base, expression, move in zip(node.outputs, bases, expressions, moves):
         bounds = form.range
-        if bounds is not None and all(map(is_constant, inputs_of(node)[1:])):
+        if bounds is not None and has_constant_parameters(node):
             bounds = Range(move(bounds.low), move(bounds.high), bounds.bipolar)
         elif bounds is not None:
             bounds = bounds.hull()

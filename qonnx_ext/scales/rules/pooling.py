@@ -16,7 +16,7 @@ from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.ops.windows import Window, keeps_axes, pool_shift, pooled_axes
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.expression import BASE, scaled
-from qonnx_ext.scales.form import Form, Integers, NoRule
+from qonnx_ext.scales.form import Form, NoRule, ScaledIntegers
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.rules.thresholds import made_rising, only_flips_signs
 from qonnx_ext.scales.units import centered, exact_unit, on_one_scale
@@ -98,7 +98,7 @@ def quantized_average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
     return analysis.result(node, analysis.on_bases(node, operand.base)[0], bounds)
 
 
-def _summands(analysis: Analysis, node: ir.Node, may_vary_in_bias: bool) -> Integers:
+def _summands(analysis: Analysis, node: ir.Node, may_vary_in_bias: bool) -> ScaledIntegers:
     """The input with one scale in each window."""
     operand = analysis.integers(input_of(node))
     moves_bias = not may_vary_in_bias and _varies_in_window(node, operand.bias)

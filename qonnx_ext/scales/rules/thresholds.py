@@ -15,7 +15,7 @@ from qonnx_ext.ops.multithreshold import Channels, ThresholdTable, add_trimmed_m
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.expression import BASE, Expression
-from qonnx_ext.scales.form import Form, Integers
+from qonnx_ext.scales.form import Form, ScaledIntegers
 from qonnx_ext.scales.search import crossings, directions, rises_and_falls
 
 
@@ -46,7 +46,7 @@ def made_rising(analysis: Analysis, form: Form) -> Form:
     if form.range is None:
         base = analysis.editor.add("Mul", [form.base, analysis.editor.constant(signs)])
         return replace(form, base=base, expression=expression, distance=None)
-    negated = analysis.with_constant("Mul", Integers.plain(form.base, form.range), signs)
+    negated = analysis.with_constant("Mul", ScaledIntegers.plain(form.base, form.range), signs)
     return replace(form, base=negated.base, range=negated.range, expression=expression, distance=None)
 
 
@@ -57,7 +57,7 @@ def only_flips_signs(form: Form) -> bool:
     return is_one_mul and affine is not None and bool((np.abs(affine[0]) == 1).all())
 
 
-def _absorb(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+def _absorb(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> ScaledIntegers:
     if only_flips_signs(form):
         form = Form(input_of(node), None)
     if form.expression is BASE:
@@ -77,7 +77,7 @@ def _absorb(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable
     return _levels(analysis, node, form, replace(table, thresholds=np.sort(found, axis=1)))
 
 
-def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> ScaledIntegers:
     """SiLU, GELU and the like: one table counts the steps up, another the steps down."""
     assert form.range is not None
     channels = table.channels
@@ -111,14 +111,14 @@ def _with_steps_always_taken(thresholds: np.ndarray, counts: np.ndarray) -> np.n
     return np.sort(np.hstack([head, thresholds]), axis=1)
 
 
-def _levels(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+def _levels(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> ScaledIntegers:
     """The table applied to the form's base."""
     if form.range is not None and (line := _straight_line(table, form.range)) is not None:
-        return Integers(form.base, form.range, *line)
+        return ScaledIntegers(form.base, form.range, *line)
     return _add_table(analysis, node, form, table)
 
 
-def _add_table(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> Integers:
+def _add_table(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> ScaledIntegers:
     output = add_trimmed_multithreshold(analysis.editor, form.base, table, form.range, channel_axis(node))
     if _is_same(output.producer(), node):
         output = node.outputs[0]

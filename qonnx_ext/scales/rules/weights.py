@@ -15,8 +15,8 @@ from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.expression import BASE, Expression, scaled
 from qonnx_ext.scales.form import Form
-from qonnx_ext.scales.rules.layers import product_scale
 from qonnx_ext.scales.rules.movement import movement
+from qonnx_ext.scales.rules.weighted_sums import product_scale
 
 
 def constant_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -25,23 +25,23 @@ def constant_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
             analysis.editor.set_input(
                 node, position, analysis.editor.constant(data)
             )  # a scale that is quantized itself
-    record = read_quantizer(node)
-    data = analysis.constant(record.source)
+    quantizer = read_quantizer(node)
+    data = analysis.constant(quantizer.source)
     if data is None:
         raise Refusal("it quantizes an activation")
     with np.errstate(all="ignore"):
-        levels = record.level(data)
+        levels = quantizer.level(data)
     if np.isnan(levels).any():
         raise Refusal("its input holds NaN", Cause.FLOAT_WEIGHTS)
-    if not is_whole(record.zero_point):
-        return [Form(analysis.editor.constant(record.dequantize(levels)), None)]
-    bounds = record.range or Range.of_data(levels)
-    if bounds is not None and record.zero_point.any():
-        levels = levels - record.zero_point
-        bounds = Range.between(bounds.low - record.zero_point, bounds.high - record.zero_point)
+    if not is_whole(quantizer.zero_point):
+        return [Form(analysis.editor.constant(quantizer.dequantize(levels)), None)]
+    bounds = quantizer.range or Range.of_data(levels)
+    if bounds is not None and quantizer.zero_point.any():
+        levels = levels - quantizer.zero_point
+        bounds = Range.between(bounds.low - quantizer.zero_point, bounds.high - quantizer.zero_point)
     base = analysis.editor.initializer(_compact(levels, bounds))
     analysis.forms[base] = Form(base, bounds, distance=0)
-    return [Form(base, bounds, Expression(MUL, BASE, record.scale.astype(np.float32)))]
+    return [Form(base, bounds, Expression(MUL, BASE, quantizer.scale.astype(np.float32)))]
 
 
 def _compact(levels: np.ndarray, bounds: Range | None) -> ir.TensorProtocol:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from fractions import Fraction
 
 import numpy as np
@@ -10,36 +9,52 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import attribute, input_of, is_op, shape_of, values_read
+from qonnx_ext.graph.runner import run
+from qonnx_ext.graph.values import attribute, input_of, is_op, set_attributes, shape_of, values_read
 from qonnx_ext.ops.arrays import along, is_whole
 from qonnx_ext.ops.builders import add_nearest_resize, resize_coordinate_mode
 from qonnx_ext.ops.layers import LAYERS_AND_GEMM
-from qonnx_ext.ops.layouts import to_channels_first, to_channels_last
-from qonnx_ext.ops.movement import resize_scales
-from qonnx_ext.ops.quant_nodes import add_weights
+from qonnx_ext.ops.movement import resize_scales, to_channels_first, to_channels_last
+from qonnx_ext.ops.quantizers import add_weights
+from qonnx_ext.passes.convert.weights import fold_weights
+from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
+from qonnx_ext.scales.sweep import analyse_activations
 
 _CENTERED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")  # the same for whole factors
 
 
-def is_interpolation(node: ir.Node) -> bool:
-    return is_op(node, "Resize", "Upsample") and attribute(node, "mode") == "linear"
-
-
-def import_interpolation(editor: Editor, quantized: Container[str | None]) -> None:
-    """`quantized` names the tensors that are scaled integers.
-
-    On floats, or behind the last layer, a Resize is best left to the host as it is.
-    """
+def convert_interpolations(editor: Editor) -> None:
+    """Convert each linear Resize of scaled integers that a layer follows. Any other is best left to the host."""
+    if not any(map(_is_interpolation, editor.graph)):
+        return
+    quantized = _interpolations_of_integers(editor)
     before_layers: set[ir.Value] = set()
     for node in reversed(editor.graph):
         if is_op(node, *LAYERS_AND_GEMM) or not before_layers.isdisjoint(node.outputs):
             before_layers.update(values_read(node))
-    for node in filter(is_interpolation, editor.nodes()):
+    for node in filter(_is_interpolation, editor.nodes()):
         if node.outputs[0] in before_layers and node.outputs[0].name in quantized:
-            try:
+            with editor.noting_refusal(node, "is not converted to layers"):
                 editor.replace(node.outputs[0], _as_layers(editor, node))
-            except Refusal as refusal:
-                editor.note(node, f"is not converted to layers: {refusal}")
+
+
+def _is_interpolation(node: ir.Node) -> bool:
+    return is_op(node, "Resize", "Upsample") and attribute(node, "mode") == "linear"
+
+
+def _interpolations_of_integers(editor: Editor) -> set[str | None]:
+    """Return the output names of the interpolations that read scaled integers.
+
+    In the copy that is analysed, each of them repeats pixels instead, so that the integers reach the next one.
+    """
+    copy, _ = editor.fork()
+    names = {node.outputs[0].name for node in copy.graph if _is_interpolation(node)}
+    for node in filter(_is_interpolation, copy.graph):
+        set_attributes(node, {"mode": "nearest"})
+    run(copy, fold_weights, convert_qdq_to_quant)
+    analysis = analyse_activations(copy)
+    results = [node.outputs[0] for node in copy.graph if node.outputs[0].name in names]
+    return {value.name for value in results if analysis.integers_if_any(value)}
 
 
 def _as_layers(editor: Editor, node: ir.Node) -> ir.Value:
@@ -79,13 +94,14 @@ def _smoothed(editor: Editor, repeated: ir.Value, axis: int, factor: int, is_cen
     """
     jumps = _filtered(editor, repeated, axis, np.array([-1, 1]), (0, 0))
     distances = np.arange(factor, -factor, -1)  # of a result from the last pixel before a jump
+    # The interpolated ramp and the jump of the repeated pixels, both in so many parts of the jump's height.
     parts = 2 * factor if is_centered else factor
-    ramp = np.clip(2 * distances - 1 + factor if is_centered else distances - 1 + factor, 0, parts)
-    taps = ramp - np.where(distances > 0, parts, 0)
-    taps, distances = (array[np.flatnonzero(taps)[0] : np.flatnonzero(taps)[-1] + 1] for array in (taps, distances))
-    common = int(np.gcd.reduce([*taps, parts]))
-    pads = (int(distances[0]), 1 - int(distances[-1]))
-    ramps = _filtered(editor, jumps, axis, taps // common, pads)
+    ramp = np.clip((2 * distances if is_centered else distances) - 1 + factor, 0, parts)
+    corrections = ramp - np.where(distances > 0, parts, 0)
+    first, last = np.flatnonzero(corrections)[[0, -1]]
+    common = int(np.gcd.reduce([*corrections, parts]))
+    pads = (int(distances[first]), 1 - int(distances[last]))
+    ramps = _filtered(editor, jumps, axis, corrections[first : last + 1] // common, pads)
     total = editor.add("Add", [editor.add("Mul", [repeated, editor.constant(parts // common)]), ramps])
     return editor.add("Mul", [total, editor.constant(common / parts)])
 

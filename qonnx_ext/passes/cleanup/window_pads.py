@@ -6,14 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import attribute, inputs_of, set_attributes, shape_of, static_shape
+from qonnx_ext.graph.values import attribute, has_static_shapes, inputs_of, set_attributes, shape_of
 from qonnx_ext.ops.windows import Window, transposed_conv_size
 
 
-def respell_windows(editor: Editor) -> None:
+def make_pads_explicit(editor: Editor) -> None:
     """Say the same by `pads`, where `ceil_mode` or `output_shape` misleads it."""
     for node in editor.nodes("MaxPool", "AveragePool", "LpPool", "ConvTranspose"):
-        if node.domain or any(static_shape(value) is None for value in (*inputs_of(node), node.outputs[0])):
+        if node.domain or not has_static_shapes(node):
             continue
         if "output_shape" in node.attributes:
             _crop_by_pads(node)

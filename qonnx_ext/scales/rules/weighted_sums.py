@@ -14,7 +14,7 @@ from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
 from qonnx_ext.ops.layers import Layer
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.form import Form, Integers
+from qonnx_ext.scales.form import Form, ScaledIntegers
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.ratios import whole_quotient
 from qonnx_ext.scales.units import centered, exact_unit, on_one_scale, without_bias
@@ -27,11 +27,11 @@ _MAX_INPUT_BITS = 36  # 8 bits with the finest multipliers, and room for scales 
 class _Part(NamedTuple):
     """One of several layers whose results add up to that of the original."""
 
-    operand: Integers
+    operand: ScaledIntegers
     weights: np.ndarray  # as `Layer.grouped` gives them
 
 
-def layer(analysis: Analysis, node: ir.Node) -> list[Form]:
+def weighted_sum(analysis: Analysis, node: ir.Node) -> list[Form]:
     operand = analysis.integers(input_of(node))
     weights = constant_of(input_of(node, 1))
     if node.op_type == "MatMul" and (weights is None or weights.ndim != 2):
@@ -42,17 +42,17 @@ def layer(analysis: Analysis, node: ir.Node) -> list[Form]:
         raise Refusal("its weights are computed at run time", Cause.NOT_STATIC)
     if analysis.form(input_of(node, 1)).range is None:
         raise Refusal("its weights are not integers times one scale per output channel", Cause.FLOAT_WEIGHTS)
-    shape = Layer(node)
-    view = shape.grouped(weights)
-    if _varies_between_positions(shape, operand.scale):
+    layer = Layer(node)
+    grouped = layer.grouped(weights)
+    if _varies_between_positions(layer, operand.scale):
         operand = on_one_scale(analysis, operand)
-    if _small_multipliers(shape, operand.scale) is None and (parts := _by_branch(analysis, shape, operand, view)):
-        return _sum_of_parts(analysis, shape, parts, np.zeros(()))
-    if shape.pads_with_zeros and operand.bias.any():
-        operand = _ready_for_padding(analysis, shape, operand)
-    found = _small_multipliers(shape, operand.scale)
-    if found is None and (parts := _by_scale(shape, operand, view)):
-        return _sum_of_parts(analysis, shape, parts, _bias_through(shape, weights, operand))
+    if _small_multipliers(layer, operand.scale) is None and (parts := _by_branch(analysis, layer, operand, grouped)):
+        return _sum_of_parts(analysis, layer, parts, np.zeros(()))
+    if layer.pads_with_zeros and operand.bias.any():
+        operand = _ready_for_padding(analysis, layer, operand)
+    found = _small_multipliers(layer, operand.scale)
+    if found is None and (parts := _by_scale(layer, operand, grouped)):
+        return _sum_of_parts(analysis, layer, parts, _bias_through(layer, weights, operand))
     if found is None:
         operand = on_one_scale(analysis, operand)
         found = np.ones(()), operand.scale
@@ -60,14 +60,14 @@ def layer(analysis: Analysis, node: ir.Node) -> list[Form]:
     multipliers, scale = found
     integer_weights = input_of(node, 1)
     if multipliers.ndim:
-        view = view * multipliers
-        integer_weights = _weights(analysis, shape, view)
+        grouped = grouped * multipliers
+        integer_weights = _weights(analysis, layer, grouped)
     base = analysis.on_bases(node, operand.base, integer_weights)[0]
-    bias = _bias_through(shape, weights, operand)
-    return analysis.result(node, base, shape.output_range(view, operand.range), scale, bias)
+    bias = _bias_through(layer, weights, operand)
+    return analysis.result(node, base, layer.output_range(grouped, operand.range), scale, bias)
 
 
-def _require_narrow_input(analysis: Analysis, node: ir.Node, operand: Integers) -> None:
+def _require_narrow_input(analysis: Analysis, node: ir.Node, operand: ScaledIntegers) -> None:
     if operand.range.bits > _MAX_INPUT_BITS:
         source = analysis.form(input_of(node))
         if source.expression.affine is None:
@@ -75,68 +75,68 @@ def _require_narrow_input(analysis: Analysis, node: ir.Node, operand: Integers) 
         raise Refusal(f"its input would be integers of {operand.range.bits} bits", Cause.TOO_WIDE)
 
 
-def _varies_between_positions(shape: Layer, scale: np.ndarray) -> bool:
+def _varies_between_positions(layer: Layer, scale: np.ndarray) -> bool:
     """Whether the scale varies in a way that neither the weights nor the output's scale can follow."""
-    axes = varying_axes(scale, shape.rank)
-    if shape.channel_axis in axes:
+    axes = varying_axes(scale, layer.rank)
+    if layer.channel_axis in axes:
         return len(axes) > 1
-    return shape.node.op_type != "MatMul" and not axes <= {0}
+    return layer.node.op_type != "MatMul" and not axes <= {0}
 
 
-def _small_multipliers(shape: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _small_multipliers(layer: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """Whole factors for the weights that leave one scale to each group, and the scale of the output."""
-    if shape.channel_axis not in varying_axes(scale, shape.rank):
+    if layer.channel_axis not in varying_axes(scale, layer.rank):
         return np.ones(()), scale
-    scales = shape.of_inputs(scale)
+    scales = layer.of_inputs(scale)
     smallest = np.where(scales == 0, np.inf, np.abs(scales)).argmin(axis=2, keepdims=True)
     unit = np.take_along_axis(scales, smallest, axis=2)
     multipliers = np.ones(()) if (scales == unit).all() else whole_quotient(scales, unit)
     if multipliers is None or np.abs(multipliers).max() > _MAX_WEIGHT_MULTIPLIER:
         return None
-    outputs = shape_of(shape.node.outputs[0])[shape.channel_axis]
-    return multipliers, shape.per_channel(np.repeat(unit.reshape(-1), outputs // shape.groups))
+    outputs = shape_of(layer.node.outputs[0])[layer.channel_axis]
+    return multipliers, layer.per_channel(np.repeat(unit.reshape(-1), outputs // layer.groups))
 
 
-def _ready_for_padding(analysis: Analysis, shape: Layer, operand: Integers) -> Integers:
+def _ready_for_padding(analysis: Analysis, layer: Layer, operand: ScaledIntegers) -> ScaledIntegers:
     """Padding stands for 0 only if there is no bias. One that stays gives each border position a bias of its own."""
     if (unit := exact_unit(operand)) is not None:
         return centered(analysis, operand, unit)
-    if analysis.need(shape.node) is Need.FLOATS:
+    if analysis.need(layer.node) is Need.FLOATS:
         return operand
-    is_depthwise = shape.groups == shape.channels
-    if is_depthwise and varying_axes(operand.bias, shape.rank) <= {shape.channel_axis}:
+    is_depthwise = layer.groups == layer.channels
+    if is_depthwise and varying_axes(operand.bias, layer.rank) <= {layer.channel_axis}:
         refined = without_bias(analysis, operand)
-        if not _varies_between_positions(shape, refined.scale):
+        if not _varies_between_positions(layer, refined.scale):
             return refined
     return on_one_scale(analysis, operand, with_bias=True)
 
 
-def _weights(analysis: Analysis, shape: Layer, view: np.ndarray) -> ir.Value:
-    value = analysis.editor.constant(shape.ungrouped(view) + 0.0)
+def _weights(analysis: Analysis, layer: Layer, grouped: np.ndarray) -> ir.Value:
+    value = analysis.editor.constant(layer.ungrouped(grouped) + 0.0)
     analysis.form(value)
     return value
 
 
-def _bias_through(shape: Layer, weights: np.ndarray, operand: Integers) -> np.ndarray:
-    bias = with_rank(operand.bias, shape.rank)
+def _bias_through(layer: Layer, weights: np.ndarray, operand: ScaledIntegers) -> np.ndarray:
+    bias = with_rank(operand.bias, layer.rank)
     if not bias.any():
         return np.zeros(())
-    if shape.node.op_type == "MatMul":
-        return shrink(np.broadcast_to(bias, (*bias.shape[:-1], shape.channels)) @ weights.astype(np.float64))
-    if not shape.pads_with_zeros and varying_axes(bias, shape.rank) <= {1}:
-        return shape.per_channel((shape.grouped(weights) * shape.of_inputs(bias)).sum(axis=(2, 3)))
+    if layer.node.op_type == "MatMul":
+        return shrink(np.broadcast_to(bias, (*bias.shape[:-1], layer.channels)) @ weights.astype(np.float64))
+    if not layer.pads_with_zeros and varying_axes(bias, layer.rank) <= {1}:
+        return layer.per_channel((layer.grouped(weights) * layer.of_inputs(bias)).sum(axis=(2, 3)))
     everywhere = np.broadcast_to(bias.astype(np.float32), shape_of(operand.base))
-    return shrink(kernel_of(shape.node)([everywhere, weights])[0].astype(np.float64))
+    return shrink(kernel_of(layer.node)([everywhere, weights])[0].astype(np.float64))
 
 
-def _by_branch(analysis: Analysis, shape: Layer, operand: Integers, view: np.ndarray) -> list[_Part]:
+def _by_branch(analysis: Analysis, layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
     """Behind a Concat, the branches of each scale get a layer. That needs no more weights, and no wider inputs."""
-    axis = shape.channel_axis
-    branches = _branches(operand.base, axis) if shape.groups == 1 else []
+    axis = layer.channel_axis
+    branches = _branches(operand.base, axis) if layer.groups == 1 else []
     sizes = [shape_of(branch)[axis] for branch in branches]
     if len(branches) < 2:
         return []
-    magnitudes = np.split(np.abs(shape.of_inputs(operand.scale)).reshape(-1), np.cumsum(sizes)[:-1])
+    magnitudes = np.split(np.abs(layer.of_inputs(operand.scale)).reshape(-1), np.cumsum(sizes)[:-1])
     groups: dict[bytes, list[int]] = {}
     for index, found in enumerate(magnitudes):
         groups.setdefault(np.unique(found).tobytes(), []).append(index)
@@ -148,8 +148,8 @@ def _by_branch(analysis: Analysis, shape: Layer, operand: Integers, view: np.nda
         base = _concatenated(analysis, [branches[index] for index in members], axis)
         bounds = analysis.form(base).range
         assert bounds is not None
-        scale, bias = (_of_channels(shape, parameter, channels) for parameter in (operand.scale, operand.bias))
-        parts.append(_Part(Integers(base, bounds, scale, bias), view[:, :, channels]))
+        scale, bias = (_of_channels(layer, parameter, channels) for parameter in (operand.scale, operand.bias))
+        parts.append(_Part(ScaledIntegers(base, bounds, scale, bias), grouped[:, :, channels]))
     return parts
 
 
@@ -168,10 +168,10 @@ def _branches(value: ir.Value, axis: int) -> list[ir.Value]:
     return found
 
 
-def _of_channels(shape: Layer, parameter: np.ndarray, channels: np.ndarray) -> np.ndarray:
-    if shape.channel_axis not in varying_axes(parameter, shape.rank):
+def _of_channels(layer: Layer, parameter: np.ndarray, channels: np.ndarray) -> np.ndarray:
+    if layer.channel_axis not in varying_axes(parameter, layer.rank):
         return parameter
-    return shrink(with_rank(parameter, shape.rank).take(channels, shape.channel_axis))
+    return shrink(with_rank(parameter, layer.rank).take(channels, layer.channel_axis))
 
 
 def _concatenated(analysis: Analysis, branches: list[ir.Value], axis: int) -> ir.Value:
@@ -182,26 +182,26 @@ def _concatenated(analysis: Analysis, branches: list[ir.Value], axis: int) -> ir
     return analysis.emit("Concat", branches, shape=tuple(shape), axis=axis)
 
 
-def _by_scale(shape: Layer, operand: Integers, view: np.ndarray) -> list[_Part]:
+def _by_scale(layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
     """With just two scales, two layers on the whole input cost less than one on an input of 12 more bits."""
-    scales = shape.of_inputs(operand.scale)
+    scales = layer.of_inputs(operand.scale)
     magnitudes = np.unique(np.abs(scales[scales != 0]))
     if len(magnitudes) != 2:
         return []
     return [
         _Part(
             replace(operand, scale=np.asarray(magnitude), bias=np.zeros(())),
-            view * np.where(np.abs(scales) == magnitude, np.sign(scales), 0),
+            grouped * np.where(np.abs(scales) == magnitude, np.sign(scales), 0),
         )
         for magnitude in magnitudes
     ]
 
 
-def _sum_of_parts(analysis: Analysis, shape: Layer, parts: list[_Part], bias: np.ndarray) -> list[Form]:
-    editor, node = analysis.editor, shape.node
+def _sum_of_parts(analysis: Analysis, layer: Layer, parts: list[_Part], bias: np.ndarray) -> list[Form]:
+    editor, node = analysis.editor, layer.node
     results = []
     for part in parts:
-        (result,) = editor.copy(node, [analysis.spelled(part.operand), _weights(analysis, shape, part.weights)])
+        (result,) = editor.copy(node, [analysis.as_tensor(part.operand), _weights(analysis, layer, part.weights)])
         form = analysis.form(analysis.visited(result, analysis.need(node)))
         if form.range is None:
             raise Refusal("its integer form would be too wide", Cause.TOO_WIDE)
@@ -217,7 +217,7 @@ def _sum_of_parts(analysis: Analysis, shape: Layer, parts: list[_Part], bias: np
     return analysis.substitute(node, total)
 
 
-def _product(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> list[Form]:
+def _product(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers) -> list[Form]:
     """Any other MatMul: two activations, batched weights, or weights on the left."""
     a_shape, b_shape = shape_of(a.base), shape_of(b.base)
     a = _factor(analysis, a, summed_axis=len(a_shape) - 1)
@@ -227,7 +227,7 @@ def _product(analysis: Analysis, node: ir.Node, a: Integers, b: Integers) -> lis
     return analysis.result(node, analysis.on_bases(node, a.base, b.base)[0], bounds, scale)
 
 
-def _factor(analysis: Analysis, operand: Integers, summed_axis: int) -> Integers:
+def _factor(analysis: Analysis, operand: ScaledIntegers, summed_axis: int) -> ScaledIntegers:
     """Without a bias, and with one scale in each sum."""
     refined = without_bias(analysis, operand)
     if summed_axis in varying_axes(refined.scale, len(shape_of(operand.base))):

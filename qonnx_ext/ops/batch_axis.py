@@ -24,7 +24,7 @@ _FIRST_AXIS_BY_DEFAULT = ("Split", "ArgMax", "ArgMin")
 
 
 @dataclass(frozen=True)
-class Samples:
+class BatchAxis:
     """Index `i` along `axis` belongs to sample `i // run % count`. A Reshape may merge other axes into that one."""
 
     count: int
@@ -36,7 +36,7 @@ class Samples:
         return (*shape[: self.axis], shape[self.axis] // self.count, *shape[self.axis + 1 :])
 
 
-def samples_of_result(node: ir.Node, known: Mapping[ir.Value, Samples]) -> Samples:
+def batch_axis_of_result(node: ir.Node, known: Mapping[ir.Value, BatchAxis]) -> BatchAxis:
     """For a static node that reads a batched tensor. Raises Refusal unless it is known to treat each sample alone.
 
     Operands that are broadcast against the batch are for the caller to check: see `broadcast_operands`.
@@ -122,7 +122,7 @@ def _axes_gained(node: ir.Node, working_axes: set[int], batch_axis: int) -> int:
     return len(shape_of(node.outputs[0])) - len(shape_of(input_of(node)))
 
 
-def _reshaped(samples: Samples, before: Shape, after: Shape) -> Samples:
+def _reshaped(samples: BatchAxis, before: Shape, after: Shape) -> BatchAxis:
     elements_in_run = samples.run * math.prod(before[samples.axis + 1 :])
     for axis, size in enumerate(after):
         run, rest = divmod(elements_in_run, math.prod(after[axis + 1 :]))
@@ -131,17 +131,17 @@ def _reshaped(samples: Samples, before: Shape, after: Shape) -> Samples:
     raise Refusal("it spreads the batch over several axes")
 
 
-def _broadcast(samples: Samples, operand: ir.Value, node: ir.Node) -> Samples:
+def _broadcast(samples: BatchAxis, operand: ir.Value, node: ir.Node) -> BatchAxis:
     return replace(samples, axis=samples.axis + len(shape_of(node.outputs[0])) - len(shape_of(operand)))
 
 
-def _agreed(operands: list[Samples]) -> Samples:
+def _agreed(operands: list[BatchAxis]) -> BatchAxis:
     if len(set(operands)) != 1:
         raise Refusal(_MIXES)
     return operands[0]
 
 
-def _of_product(node: ir.Node, known: Mapping[ir.Value, Samples]) -> Samples:
+def _of_product(node: ir.Node, known: Mapping[ir.Value, BatchAxis]) -> BatchAxis:
     result, found = shape_of(node.outputs[0]), []
     for position, flag in enumerate(("transA", "transB")):
         operand = input_of(node, position)

@@ -3,24 +3,48 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.editor import Editor, Fact
+from qonnx_ext.graph.runner import contract, run
 from qonnx_ext.graph.values import (
     attribute,
+    has_static_shapes,
     input_of,
     inputs_of,
     optional_input,
     set_attributes,
     shape_of,
-    static_shape,
 )
+from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.windows import Window
+from qonnx_ext.passes.cleanup.constants import fold_constants
+from qonnx_ext.passes.cleanup.quant_parameters import broadcast_quantizer_inputs
+from qonnx_ext.passes.formats.qdq import pair_up_qdq
+from qonnx_ext.scales.analysis import Analysis
+from qonnx_ext.scales.sweep import analyse_weights, commit
 
 _CONV_ATTRIBUTES = ("group", "kernel_shape", "strides", "dilations", "pads")
+
+
+@contract(ensures=Fact.INTEGER_WEIGHTS)
+def fold_weights(editor: Editor, inspect: Callable[[Analysis], None] | None = None) -> None:
+    """Turn a static graph's layers into plain Conv and MatMul nodes on integer weights, then their scale and bias.
+
+    `inspect` sees what is known about the weights while their quantizers are still there.
+    """
+    run(editor, broadcast_quantizer_inputs, pair_up_qdq, simplify_layers, extract_conv_biases, fold_constants)
+    analysis = analyse_weights(editor)
+    if inspect:
+        inspect(analysis)
+    for node, refusal in analysis.refusals.items():
+        if node.op_type in LAYERS:
+            editor.note(node, f"keeps float weights: {refusal}")
+    commit(analysis)
+    run(editor, fold_constants)
 
 
 def simplify_layers(editor: Editor) -> None:
@@ -30,8 +54,7 @@ def simplify_layers(editor: Editor) -> None:
         elif node.op_type == "Sum":
             editor.replace(node.outputs[0], functools.reduce(functools.partial(_add, editor), inputs_of(node)))
         elif "auto_pad" in node.attributes or not all(name in node.attributes for name in _CONV_ATTRIBUTES):
-            _spell_out_attributes(node)
-    extract_conv_biases(editor)
+            _set_default_attributes(node)
 
 
 def extract_conv_biases(editor: Editor) -> None:
@@ -43,10 +66,7 @@ def extract_conv_biases(editor: Editor) -> None:
 
 
 def _static(editor: Editor, *op_types: str) -> Iterator[ir.Node]:
-    def is_static(node: ir.Node) -> bool:
-        return not node.domain and all(static_shape(value) is not None for value in (*inputs_of(node), *node.outputs))
-
-    return filter(is_static, editor.nodes(*op_types))
+    return (node for node in editor.nodes(*op_types) if not node.domain and has_static_shapes(node))
 
 
 def _add(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -68,7 +88,7 @@ def _gemm_as_matmul(editor: Editor, node: ir.Node) -> ir.Value:
     return product if bias is None or attribute(node, "beta") == 0 else _add(editor, product, times(bias, "beta"))
 
 
-def _spell_out_attributes(node: ir.Node) -> None:
+def _set_default_attributes(node: ir.Node) -> None:
     kernel = list(shape_of(input_of(node, 1))[2:])
     wanted = {"group": attribute(node, "group", 1)}
     if node.op_type == "Conv":
