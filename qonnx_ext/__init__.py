@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qonnx_ext.building import BuildResult, build
 from qonnx_ext.errors import InternalError, ModelError, ModelWarning
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "BuildResult",
     "ConvertQDQToQuant",
     "ConvertQONNXtoFINN",
     "FoldTransposeIntoQuantInit",
@@ -49,6 +51,7 @@ __all__ = [
     "TensorQuantization",
     "VerificationError",
     "Verified",
+    "build",
     "cleanup",
     "cleanup_model",
     "install",

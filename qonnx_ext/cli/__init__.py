@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import math
+import json
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
-from qonnx_ext import __version__
-from qonnx_ext.cli.defaults import DEFAULT_BOARD, DEFAULT_CLOCK_NS, DEFAULT_FPS
-from qonnx_ext.errors import InternalError, ModelError, ModelWarning
+from qonnx_ext import __version__, spellings
+from qonnx_ext.building import build
+from qonnx_ext.building.request import DEFAULT_BOARD, DEFAULT_CLOCK_NS, DEFAULT_FPS, PRODUCTS
+from qonnx_ext.cli.terminal import say
+from qonnx_ext.errors import InternalError, ModelError, ModelWarning, printable
 from qonnx_ext.targets import DEFAULT_MAX_BITS, TARGETS
 
 _EXIT_CODES = "exit status: 0 on success, 1 if verification or a build fails, 2 on bad input, 3 on a bug in qonnx_ext"
-_INPUT_QUANT = "[NAME=]TYPE[:SCALE[:ZERO_POINT]]"
 _STOPPED_BY_SIGINT, _STOPPED_BY_SIGPIPE = 130, 141  # as a shell reports them
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,63 +39,50 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from qonnx_ext.cli import commands
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", ModelWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", sys.stderr)
         try:
+            if arguments.command == "build":
+                return _build(arguments)
+            from qonnx_ext.cli import commands
+
             return getattr(commands, arguments.command)(arguments)
         except ModelError as error:
-            print(f"qonnx-ext: error: {error}", file=sys.stderr)
+            say(f"qonnx-ext: error: {error}", sys.stderr)
         except MemoryError:
-            print("qonnx-ext: error: the model does not fit in memory", file=sys.stderr)
+            say("qonnx-ext: error: the model does not fit in memory", sys.stderr)
         except InternalError as error:
-            traceback.print_exception(error.__cause__)
-            print(f"qonnx-ext: {error}; please report it with the traceback above", file=sys.stderr)
+            say("".join(traceback.format_exception(error.__cause__)), sys.stderr)
+            say(f"qonnx-ext: {error}; please report it with the traceback above", sys.stderr)
             return 3
         except KeyboardInterrupt:
             return _STOPPED_BY_SIGINT
     return 2
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+def _build(arguments: argparse.Namespace) -> int:
+    """The options have the names of the function's arguments. Its child process does all the heavy importing."""
+    options = {name: given for name, given in vars(arguments).items() if name not in ("command", "model", "json")}
+    result = build(arguments.model, **options, progress=lambda line: say(f"{line} ...", sys.stderr))
+    say(json.dumps(result.report, indent=2) if arguments.json else f"\n{result.summary}")
+    return int(not result)
 
 
-def _positive_number(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+def _option(read: Callable[[str], object]) -> Callable[[str], object]:
+    """Make argparse print the reader's own message."""
+
+    def read_option(text: str) -> object:
+        try:
+            return read(text)
+        except ModelError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return read_option
 
 
-class InputQuant(NamedTuple):
-    """The arguments of QuantizeInput."""
-
-    datatype: str
-    scale: float = 1
-    zero_point: float = 0
-    name: str | None = None
-
-
-def _input_quant(text: str) -> InputQuant:
-    name, has_name, grid = text.rpartition("=")  # a name may hold both = and :
-    datatype, *numbers = grid.split(":")
-    defaults = ["1", "0"]
-    try:
-        scale, zero_point = map(_fraction, numbers + defaults[len(numbers) :])
-    except (ValueError, ZeroDivisionError) as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form {_INPUT_QUANT}, as UINT8:1/255 is") from error
-    return InputQuant(datatype, scale, zero_point, name if has_name else None)
-
-
-def _fraction(text: str) -> float:
-    numerator, is_fraction, denominator = text.partition("/")
-    return float(numerator) / float(denominator) if is_fraction else float(numerator)
+_positive, _positive_number = _option(spellings.positive_whole_number), _option(spellings.positive_number)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -123,7 +110,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_build_options(build)
     for sub in (cleanup, convert, explain, build):
         sub.add_argument(
-            "--input-shape", metavar="SHAPE", help="a batch size, or the first input's shape, as 1,3,32,32"
+            "--input-shape",
+            metavar="SHAPE",
+            type=spellings.input_size,
+            help="a batch size, or the first input's shape, as 1,3,32,32",
         )
     for sub, tag in ((cleanup, "clean"), (convert, "finn")):
         sub.add_argument("-o", "--output", metavar="OUT", help=f"the file to write (default: MODEL_{tag}.onnx)")
@@ -144,10 +134,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--input-quant",
             metavar="GRID",
-            type=_input_quant,
             action="append",
-            default=[],
-            help=f"quantize an input, as {_INPUT_QUANT}: UINT8:1/255 is 8-bit pixels over 255; may be repeated",
+            help=f"quantize an input, as {spellings.INPUT_QUANT}: UINT8:1/255 is 8-bit pixels over 255; "
+            "may be repeated",
         )
     for sub in (convert, explain):
         sub.add_argument(
@@ -179,10 +168,13 @@ def _parser() -> argparse.ArgumentParser:
 def _add_build_options(build: argparse.ArgumentParser) -> None:
     """The defaults are filled in later, since a folder takes none of those options."""
     build.add_argument("-o", "--output", metavar="DIR", help="the folder to build in (default: MODEL_build)")
+    build.add_argument("--to", choices=PRODUCTS, help="how far to go; ip and bitfile need Vivado (default: estimates)")
     fpga = build.add_mutually_exclusive_group()
     fpga.add_argument("--board", metavar="NAME", help=f"a board that FINN knows (default: {DEFAULT_BOARD})")
     fpga.add_argument("--part", metavar="NAME", help="an FPGA, as xczu3eg-sbva484-1-e")
-    build.add_argument("--fps", metavar="N", type=_positive, help=f"frames a second to reach (default: {DEFAULT_FPS})")
+    build.add_argument(
+        "--fps", metavar="N", type=_positive_number, help=f"frames a second to reach (default: {DEFAULT_FPS})"
+    )
     build.add_argument(
         "--clock-ns", metavar="NS", type=_positive_number, help=f"the clock's period (default: {DEFAULT_CLOCK_NS:g})"
     )

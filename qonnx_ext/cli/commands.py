@@ -12,8 +12,8 @@ from pathlib import Path
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines, verification
-from qonnx_ext.cli.build import build as build
-from qonnx_ext.cli.preparation import with_batch_of_one, with_input_quantizers, without_constant_outputs
+from qonnx_ext.building.preparation import with_batch_of_one, with_input_quantizers, without_constant_outputs
+from qonnx_ext.cli.terminal import say
 from qonnx_ext.errors import ModelError, ModelWarning
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.placeholders import put_placeholders
@@ -36,7 +36,7 @@ def cleanup(arguments: Namespace) -> int:
 
 def convert(arguments: Namespace) -> int:
     target, reference = output_path(arguments.model, arguments.output, "finn"), _reference(arguments)
-    reference = with_input_quantizers(reference, arguments)
+    reference = with_input_quantizers(reference, arguments.input_quant)
     summary: list[str] = []
     if not arguments.keep_output:
         reference, summary = without_constant_outputs(reference)
@@ -51,18 +51,18 @@ def convert(arguments: Namespace) -> int:
 def verify(arguments: Namespace) -> int:
     if arguments.save_failing:
         for given in filter(None, (arguments.before, arguments.after, arguments.inputs)):
-            output_path(given, arguments.save_failing, "failing")
-    put_placeholders()
+            output_path(given, arguments.save_failing, "failing", ".npz")
     options = {"seed": arguments.seed, "samples": arguments.samples}
-    report = verification.verify(arguments.before, arguments.after, arguments.inputs, **options)
-    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    with put_placeholders():
+        report = verification.verify(arguments.before, arguments.after, arguments.inputs, **options)
+    say(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     if arguments.save_failing and report.failing_input is not None:
         report.save_failing_input(arguments.save_failing)
     return int(not report)
 
 
 def explain(arguments: Namespace) -> int:
-    model, name = with_input_quantizers(load_model(arguments.model), arguments), Path(arguments.model).name
+    model, name = with_input_quantizers(load_model(arguments.model), arguments.input_quant), Path(arguments.model).name
     found = forecast(model, arguments.input_shape, arguments.max_bits, _options(arguments))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ModelWarning)
@@ -72,14 +72,14 @@ def explain(arguments: Namespace) -> int:
         _write_beside(arguments.model, arguments.svg, ".svg", draw(found, name))
     if arguments.html is not None:
         _write_beside(arguments.model, arguments.html, ".html", render_page(Outcome(name, found)))
-    print(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
+    say(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
     return 0
 
 
 def _write_beside(model: str, wanted: str, suffix: str, data: bytes) -> None:
     target = output_path(model, wanted or None, "explain", suffix)
     write_atomically(target, data)
-    print(f"wrote {str(target)!r}", file=sys.stderr)
+    say(f"wrote {str(target)!r}", sys.stderr)
 
 
 def _options(arguments: Namespace) -> Options:
@@ -106,10 +106,10 @@ def _deliver(
         if report.unverified:
             raise ModelError(f"cannot verify (--no-verify skips this): {report.unverified}")
         if not report:
-            print(f"qonnx-ext: nothing is written, since the result is {report}", file=sys.stderr)
+            say(f"qonnx-ext: nothing is written, since the result is {report}", sys.stderr)
             return 1
         verdict = f"verified: {report}"
     give_readable_names(result.graph)
     save_model(result, target)
-    print("\n".join([*summary, verdict, f"wrote {str(target)!r}"]))
+    say("\n".join([*summary, verdict, f"wrote {str(target)!r}"]))
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from qonnx_ext.errors import ModelError
 
@@ -41,6 +42,14 @@ def fpga_of_part(name: str) -> Fpga:
     device, dash, rest = name.partition("-")
     part = f"{device.lower()}{dash}{rest}"
     return Fpga(part, capacity=_capacity(part))
+
+
+def fpga_of_configuration(cfg: Any) -> Fpga:
+    """Give the FPGA that FINN's DataflowBuildConfig names, by its part or by its board."""
+    part = cfg.fpga_part or (fpga_of_board(cfg.board).part if cfg.board else None)
+    if part is None:
+        raise ModelError("the configuration names neither a board nor an fpga_part")
+    return Fpga(part, cfg.board, getattr(cfg.shell_flow_type, "value", None), _capacity(part))
 
 
 def _capacity(part: str) -> dict[str, int] | None:

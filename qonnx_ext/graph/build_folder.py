@@ -9,6 +9,7 @@ CONSOLE_LOG = "console.log"
 HOST_CONSTANTS = "host_constants.npz"
 LEDGER = ".qonnx_ext_files.json"
 LOCK = ".qonnx_ext.lock"
+EARLIER = "earlier_"  # with a number: a folder for what a new build must neither lose nor mix with its own files
 
 # FINN's
 FINN_LOG = "build_dataflow.log"
@@ -22,6 +23,17 @@ PARTITIONS = f"{INTERMEDIATE_MODELS}/supported_op_partitions"
 PARTITION = f"{PARTITIONS}/partition_0.onnx"
 STITCHED_IP = "stitched_ip"
 DEPLOYMENT = "deploy"
+
+# Patterns for FINN's results, without the two files that it writes for the user to edit
+UP_TO_ESTIMATES = (
+    *(FINN_LOG, "time_per_step.json", PARENT_MODEL, PARTITION, f"{INTERMEDIATE_MODELS}/step_*.onnx", APPROXIMATION),
+    *(f"{REPORTS}/{stem}.json" for stem in ("estimate_*", "op_and_param_counts", "applied_folding_config")),
+    *(f"{REPORTS}/{stem}.json" for stem in ("metadata_builder", "time_per_step")),
+)
+AFTER_ESTIMATES = (
+    *(STITCHED_IP, "bitfile", "driver", DEPLOYMENT, "final_hw_config.json", f"{INTERMEDIATE_MODELS}/kernel_partitions"),
+    *(f"{REPORTS}/{stem}" for stem in ("post_*", "ooc_*", "rtlsim_*", "fifo_*", "folding_config.json", "final_*")),
+)
 
 
 def model_after(step: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from qonnx_ext.graph.wrapper import LinearModelWrapper
 
 PathLike = str | os.PathLike[str]
 
+_MODEL_SUFFIXES = (".onnx", ".qonnx", ".data", ".pt", ".pth", ".ckpt", ".safetensors")
 _MISTAKEN_FOR_MODELS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
     b"PK\x03\x04": "a zip archive such as a PyTorch checkpoint; export the network to ONNX",
@@ -50,7 +52,20 @@ def output_path(source: PathLike, target: PathLike | None, tag: str, suffix: str
     if _is_same_file(target, source):
         raise ModelError(f"the output {str(target)!r} is the input file; choose another name")
     require_no_weights_file(source, target)
+    if suffix not in (".onnx", "") and _holds_a_model(target):
+        raise ModelError(f"the {suffix} output {str(target)!r} would replace a model; name the model before the option")
     return target
+
+
+def _holds_a_model(path: Path) -> bool:
+    """Tell an existing model or checkpoint by its name or its content."""
+    if not os.path.isfile(path):  # noqa: PTH113, Path.is_file may raise
+        return False
+    if path.suffix.lower() in _MODEL_SUFFIXES:
+        return True
+    with contextlib.suppress(OSError, ModelError):
+        return _parse(_read(path), path).HasField("graph")
+    return False
 
 
 def require_no_weights_file(source: PathLike, target: PathLike) -> None:
@@ -73,7 +88,7 @@ def save_model(model: ModelWrapper, path: PathLike) -> None:
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
-    """An existing file is either replaced whole or left as it was."""
+    """An existing file is either replaced whole or left as it was, and keeps its mode."""
     target = Path(path).resolve()
     try:
         if target.exists() and not target.is_file():
@@ -81,6 +96,8 @@ def write_atomically(path: PathLike, data: bytes) -> None:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".qonnx_ext") as folder:
             draft = Path(folder, target.name)
             draft.write_bytes(data)
+            if target.exists():
+                shutil.copymode(target, draft)
             draft.replace(target)
     except OSError as error:
         raise ModelError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error

@@ -16,7 +16,6 @@ from qonnx_ext.ops.movement import RESHAPES, permutation
 from qonnx_ext.ops.multithreshold import Staircase, read_staircase
 from qonnx_ext.ops.quantizers import read_quantizer
 
-CONSTANTS_FILE = "host_constants.npz"
 _EVEN_WITHIN = 0.01  # of a step
 _NEIGHBOURS_TRIED = 3
 _FUNCTIONS = {"Relu": "np.maximum(x, 0)", "Tanh": "np.tanh(x)", "Sigmoid": "0.5 + 0.5 * np.tanh(x / 2)"}
@@ -24,7 +23,7 @@ _SYMBOLS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/"}
 
 
 class Constants:
-    """The arrays that are too long for a line. They go into CONSTANTS_FILE, which the lines know as `c`."""
+    """The arrays that are too long for a line. They go into host_constants.npz, which the lines know as `c`."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}

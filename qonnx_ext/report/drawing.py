@@ -6,6 +6,7 @@ import heapq
 from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from qonnx_ext.errors import printable
 from qonnx_ext.hardware.selection.placement import Place
 from qonnx_ext.report.forecast import Forecast, Part
 
@@ -42,10 +43,6 @@ def add_element(parent: Element, tag: str, text: object = None, **attributes: ob
     element = SubElement(parent, tag, named)
     element.text = None if text is None else printable(str(text))
     return element
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def draw(forecast: Forecast, title: str) -> bytes:

@@ -11,6 +11,7 @@ import onnx
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.finn.boards import RESOURCES
+from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 
 LEFT_OUT = (
@@ -53,7 +54,7 @@ def read_estimates(folder: Path, final: ModelWrapper, partition: ModelWrapper) -
     """`final` is the model that FINN reported on, and `partition` the one that it began as."""
 
     def report(name: str) -> Any:
-        return json.loads((folder / "report" / f"estimate_{name}.json").read_bytes())
+        return json.loads((folder / build_folder.estimate_report(name)).read_bytes())
 
     cycles, resources, speed = report("layer_cycles"), report("layer_resources"), report("network_performance")
     origins = _origins(final, partition)

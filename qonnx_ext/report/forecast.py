@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import Counter, defaultdict
+import json
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +17,13 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.values import is_finn_layer, values_read
-from qonnx_ext.hardware.selection.obstacles import is_layer, reasons_of
-from qonnx_ext.hardware.selection.placement import Place, downstream
+from qonnx_ext.hardware.selection.choice import Role
+from qonnx_ext.hardware.selection.obstacles import REASON_KEY, is_layer, record_reasons
+from qonnx_ext.hardware.selection.placement import Place, downstream, place
 from qonnx_ext.hardware.selection.reasons import Reason, listed
 from qonnx_ext.passes.cleanup.input_shapes import InputSize
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
-from qonnx_ext.targets import DEFAULT_MAX_BITS, Options
+from qonnx_ext.targets import DEFAULT_MAX_BITS, Options, Target
 
 _KINDS = {Place.HARDWARE: "integer", Place.HOST: "float", Place.BLOCKING: "blocking"}  # as JSON names them
 
@@ -99,58 +101,85 @@ def forecast(
     max_bits: int = DEFAULT_MAX_BITS,
     options: Options | None = None,
 ) -> Forecast:
-    """It takes the same passes as the build, and makes the same plan."""
+    """Run the passes of a build as far as the hardware layers, and read the result as a build's is read."""
     editor, options = open_model(model), options or Options()
-    pipelines.run(editor, functools.partial(pipelines.make_static, input_size=input_size), remove_constant_outputs)
-    notes, parts = list(editor.notes), _parts(editor)
+    make_static = functools.partial(pipelines.make_static, input_size=input_size)
+    pipelines.run(editor, make_static, remove_constant_outputs, make_origins_unique)
+    found = Forecast(options.target.name, _parts(editor.graph), list(editor.notes))
     pipelines.run(editor, functools.partial(pipelines.convert, max_bits=max_bits), pipelines.streamline)
-    return _planned(editor, options, parts, notes)
+    return _planned(found, editor, options)
 
 
 def forecast_of_streamlined(model: ModelWrapper, options: Options) -> Forecast:
     editor = open_model(model)
-    return _planned(editor, options, _parts(editor, keeps_origins=True), [])
+    return _planned(Forecast(options.target.name, _parts(editor.graph), []), editor, options)
 
 
-def _planned(editor: Editor, options: Options, parts: dict[str, Part], notes: list[str]) -> Forecast:
+def outline(model: ModelWrapper, target: Target) -> Forecast:
+    """List the nodes of a model that is about to be built. As yet, all are on the host."""
+    editor = open_model(model)
+    pipelines.run(editor, pipelines.make_static, remove_constant_outputs)
+    return Forecast(target.name, _parts(editor.graph), [])
+
+
+def forecast_of_built(outlined: Forecast, built: ModelWrapper) -> Forecast:
+    """Tell where each node of the outline has gone, by the graph in which the hardware layers are made."""
+    return _placed(outlined, open_model(built).graph)
+
+
+def make_origins_unique(editor: Editor) -> None:
+    """Tell nodes of the same name apart by their outputs, so that each has a row of its own in the report."""
+    seen = set()
+    for node in editor.graph:
+        if origin_of(node) in seen:
+            node.metadata_props[ORIGIN_KEY] = f"{origin_of(node)} ({node.outputs[0].name})"
+        seen.add(origin_of(node))
+
+
+def _planned(outlined: Forecast, editor: Editor, options: Options) -> Forecast:
     pipelines.lower(editor, options)  # as step_streamline does
     plan = pipelines.plan_for(editor, options)
-    places: dict[str, set[Place]] = defaultdict(set)
-    for node, where in plan.places.items():
-        places[origin_of(node)].add(where)
-    for origin, part in parts.items():
-        part.place = Place.HARDWARE if Place.HARDWARE in places.get(origin, ()) else Place.HOST
-    for node, reason in reasons_of(editor, plan).items():
+    record_reasons(editor, plan)
+    pipelines.make_layers(editor, plan)
+    return _placed(outlined, editor.graph)
+
+
+def _placed(outlined: Forecast, graph: ir.Graph) -> Forecast:
+    parts = {part.name: dataclasses.replace(part, layers=[]) for part in outlined.parts}
+    nodes, notes = list(graph), list(outlined.notes)
+    places = place(nodes, {node: Role.CORE for node in nodes if is_finn_layer(node)})
+    has_hardware = Place.HARDWARE in places.values()
+    for node in filter(is_finn_layer, nodes):
+        if origin_of(node) in parts:
+            parts[origin_of(node)].place = Place.HARDWARE
+            parts[origin_of(node)].layers.append(node.op_type)
+    for node in (node for node in nodes if REASON_KEY in node.metadata_props and not is_finn_layer(node)):
+        reason = Reason.from_dict(json.loads(node.metadata_props[REASON_KEY]))
         part = parts.setdefault(reason.node, Part(reason.node, reason.op_type, [], is_layer(node)))
-        if not is_layer(node) and plan.places[node] is Place.HOST and plan.placed(Place.HARDWARE):
+        if not is_layer(node) and places[node] is Place.HOST and has_hardware:
             notes.append(f"{part.op_type} {part.name!r} stays on the host: {reason.cause}")
         elif part.place is not Place.BLOCKING:
-            part.place, part.reason = plan.places[node], dataclasses.replace(reason, op_type=part.op_type)
-    pipelines.make_layers(editor, plan)
-    for node in filter(is_finn_layer, editor.graph):
-        if origin_of(node) in parts:
-            parts[origin_of(node)].layers.append(node.op_type)
-    _inherit(list(parts.values()), [origin in places for origin in parts])
-    return Forecast(options.target.name, list(parts.values()), notes)
+            part.place, part.reason = places[node], dataclasses.replace(reason, op_type=part.op_type)
+    origins = set(map(origin_of, nodes))
+    _inherit(list(parts.values()), [name in origins for name in parts])
+    return Forecast(outlined.target, list(parts.values()), notes)
 
 
-def _parts(editor: Editor, keeps_origins: bool = False) -> dict[str, Part]:
-    """By origin. In the user's file that is made unique here; in a streamlined graph several nodes share one."""
-    nodes = list(editor.graph)
+def _parts(graph: ir.Graph) -> list[Part]:
+    """Give one for each origin. In a streamlined graph, several nodes share one."""
+    nodes = list(graph)
     varying = downstream(nodes, [node for node in nodes if any(v.is_graph_input() for v in values_read(node))])
     parts: dict[str, Part] = {}
     indices: dict[ir.Node | None, int] = {}
     for node in filter(varying.__contains__, nodes):
         name = origin_of(node)
-        if name in parts and keeps_origins:
+        if name in parts:
             parts[name].is_layer |= is_layer(node)
             continue
-        if name in parts:
-            node.metadata_props[ORIGIN_KEY] = f"{name} ({node.outputs[0].name})"
         sources = [indices[value.producer()] for value in values_read(node) if value.producer() in indices]
         indices[node] = len(parts)
-        parts[origin_of(node)] = Part(origin_of(node), node.op_type, list(dict.fromkeys(sources)), is_layer(node))
-    return parts
+        parts[name] = Part(name, node.op_type, list(dict.fromkeys(sources)), is_layer(node))
+    return list(parts.values())
 
 
 def _inherit(parts: list[Part], has_nodes: list[bool]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.finn.boards import Fpga
-from qonnx_ext.finn.directory import LAST_STEP
 from qonnx_ext.finn.journal import Message
+from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.host.ports import Stream, read_ports, trace_streams
@@ -21,20 +22,19 @@ from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
 from qonnx_ext.verification import Report
 
-PAGE_FILE, CONSOLE_LOG = "report.html", "console.log"
 ADVICE_ON_SIZE = "Try a lower --fps, --approximate, fewer bits, or a larger part."
 
 
 @dataclass(frozen=True)
 class Goal:
     fpga: Fpga
-    fps: int
+    fps: float | None
     clock_ns: float
 
     @property
     def cycles(self) -> float:
         """That a layer may take for one frame."""
-        return 1e9 / self.clock_ns / self.fps
+        return 1e9 / self.clock_ns / self.fps if self.fps else math.inf
 
     def __str__(self) -> str:
         return f"{self.fpga} at {1000 / self.clock_ns:.4g} MHz"
@@ -62,6 +62,7 @@ class Outcome:
     step_verifications: dict[str, Report] = field(default_factory=dict)
     verification: Report | None = None  # of the partitioned model against the user's
     is_approximate: bool = False  # whether it is meant to differ
+    products: list[str] = field(default_factory=list)  # the subfolders that Vivado's steps have filled
 
     @property
     def notes(self) -> list[str]:
@@ -93,8 +94,10 @@ class Outcome:
         return "unknown, since neither FINN nor qonnx_ext has this part's totals"
 
     @property
-    def reaches_fps(self) -> bool:
-        return self.hardware is not None and self.goal is not None and self.hardware.estimates.fps >= self.goal.fps
+    def reaches_fps(self) -> bool | None:
+        if self.hardware is None or self.goal is None or self.goal.fps is None:
+            return None
+        return self.hardware.estimates.fps >= self.goal.fps
 
     @property
     def verification_text(self) -> str:
@@ -115,6 +118,7 @@ class Outcome:
             "built": self.failure is None,
             "failure": self.failure,
             "folder": str(self.folder),
+            "products": self.products,
             "board": fpga.board,
             "part": fpga.part,
             "clock_ns": self.goal.clock_ns,
@@ -134,12 +138,10 @@ class Outcome:
         }
 
 
-def read_hardware(folder: Path, users: ModelWrapper, found: Forecast) -> Hardware:
+def read_hardware(folder: Path, final: ModelWrapper, users: ModelWrapper, found: Forecast) -> Hardware:
     """From a finished build of this model, whose inputs and outputs the parent model has by position."""
-    models = folder / "intermediate_models"
-    final = load_model(models / f"{LAST_STEP}.onnx")
-    partition = load_model(models / "supported_op_partitions" / "partition_0.onnx")
-    parent = open_model(load_model(models / "dataflow_parent.onnx")).graph
+    partition = load_model(folder / build_folder.PARTITION)
+    parent = open_model(load_model(folder / build_folder.PARENT_MODEL)).graph
     hardware = next(node for node in parent if node.op_type == "StreamingDataflowPartition")
     own = open_model(users).graph
     pairs = [*zip(parent.outputs, own.outputs), *zip(parent.inputs, own.inputs)]

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from qonnx_ext import __version__
+from qonnx_ext.errors import printable
 from qonnx_ext.finn.boards import RESOURCES
 from qonnx_ext.hardware.layers import without_style
 from qonnx_ext.hardware.selection.placement import Place
 from qonnx_ext.hardware.selection.reasons import Reason
-from qonnx_ext.report.drawing import STYLES, add_rail, by_branch, printable
+from qonnx_ext.report.drawing import STYLES, add_rail, by_branch
 from qonnx_ext.report.drawing import add_element as add
 from qonnx_ext.report.estimates import Estimates, LayerEstimate
 from qonnx_ext.report.forecast import Part
@@ -68,7 +69,9 @@ def _add_answers(body: Element, outcome: Outcome, goal: Goal, estimates: Estimat
         add(fit, "p", ADVICE_ON_SIZE)
     speed = card("How fast is it?", f"{fps_text(estimates.fps)} frames a second", outcome.reaches_fps)
     aim, slowest = "meets" if outcome.reaches_fps else "misses", estimates.slowest
-    add(speed, "p", f"That {aim} the target of {goal.fps:,}. Latency is up to {duration_text(estimates.latency_ns)}.")
+    if goal.fps:
+        add(speed, "p", f"That {aim} the target of {goal.fps:,}.")
+    add(speed, "p", f"Latency is up to {duration_text(estimates.latency_ns)}.")
     add(speed, "p", f"The slowest layer is {slowest.node} ({slowest.name}), with {slowest.cycles:,} cycles.")
     verdict, *details = outcome.verification_text.splitlines()
     has_verdict = outcome.verification is not None and not outcome.verification.unverified

@@ -5,13 +5,13 @@ from __future__ import annotations
 import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
-from qonnx_ext.finn.directory import CONFIGURATION_FILE
+from qonnx_ext.errors import printable
+from qonnx_ext.graph import build_folder
 from qonnx_ext.hardware.selection.reasons import Reason, listed
-from qonnx_ext.host.recipes import CONSTANTS_FILE
-from qonnx_ext.report.drawing import printable
 from qonnx_ext.report.estimates import LEFT_OUT, Estimates
-from qonnx_ext.report.outcome import ADVICE_ON_SIZE, PAGE_FILE, Goal, Hardware, Outcome
+from qonnx_ext.report.outcome import ADVICE_ON_SIZE, Goal, Hardware, Outcome
 
 MAX_LINES = 51  # with the lines of progress before it, under 60
 _WIDTH, _NAMES_SHOWN, _MAX_ENTRY_LINES = 110, 3, 10
@@ -27,13 +27,13 @@ class _Section:
 
     @property
     def lines(self) -> list[str]:
-        more = [f"  ... and {self.dropped} more in {PAGE_FILE}"] if self.dropped else []
+        more = [f"  ... and {self.dropped} more in {build_folder.PAGE}"] if self.dropped else []
         return [*self.heading, *(line for entry in self.entries for line in entry), *more]
 
 
-def summarize_build(outcome: Outcome, command_to_go_on: str) -> str:
+def summarize_build(outcome: Outcome, command: str) -> str:
     assert outcome.goal is not None and outcome.folder is not None
-    goal, hardware, page = outcome.goal, outcome.hardware, str(outcome.folder / PAGE_FILE)
+    goal, hardware = outcome.goal, outcome.hardware
     if outcome.failure is None:
         heading = [f"Built {outcome.model} for {goal}.", outcome.forecast.headline]
     else:
@@ -48,13 +48,23 @@ def summarize_build(outcome: Outcome, command_to_go_on: str) -> str:
     if hardware is not None:
         sections.append(_streams(hardware))
     sections.append(_Section([], [_entry(note, indent="") for note in outcome.notes]))
-    ending = [f"The whole report is {page!r}, and FINN's log is build_dataflow.log beside it."]
-    if outcome.failure is None:
-        product = "a bitfile" if goal.fpga.shell_flow else "an IP block"
-        ending.append(f'For {product}, delete "stop_step" from {CONFIGURATION_FILE}, and where Vivado is installed run')
-        ending.append(f"  {command_to_go_on}")
-    sections.append(_Section(ending if hardware or outcome.step_verifications else [f"See {page!r}."], []))
+    sections.append(_Section(_ending(outcome, goal, outcome.folder, command), []))
     return "\n".join(map(printable, _fitted(sections)))
+
+
+def _ending(outcome: Outcome, goal: Goal, folder: Path, command: str) -> list[str]:
+    """Say where the results are and, as the last line, give the command that goes on from here."""
+    page = str(folder / build_folder.PAGE)
+    lines = [f"The whole report is {page!r}, and FINN's log is {build_folder.FINN_LOG} beside it."]
+    if build_folder.STITCHED_IP in outcome.products:
+        lines.append(f"The IP block is in {str(folder / build_folder.STITCHED_IP)!r}.")
+    if build_folder.DEPLOYMENT in outcome.products:
+        lines.append(f"The bitfile and its driver are in {str(folder / build_folder.DEPLOYMENT)!r}.")
+    elif outcome.failure is None and goal.fpga.shell_flow:
+        lines += ["For a bitfile, run this where Vivado is installed:", f"  {command} --to bitfile"]
+    elif outcome.failure is None and not outcome.products:
+        lines += ["For an IP block, run this where Vivado is installed:", f"  {command} --to ip"]
+    return lines
 
 
 def _fitted(sections: list[_Section]) -> list[str]:
@@ -75,13 +85,13 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
             share = f" ({used / capacity[name]:.0%})" if capacity and capacity[name] else ""
             amounts.append(f"{name} {used:,} of {total}{share}")
     slowest = estimates.slowest
-    aim = f"{'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}"
+    aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}" if goal.fps else ""
     verdict, *details = outcome.verification_text.splitlines()
     lines = [
         f"Fits:     {outcome.fit_text}",
         f"          {', '.join(amounts)}",
         *([f"          {ADVICE_ON_SIZE}"] if outcome.fits is False else []),
-        f"Speed:    {fps_text(estimates.fps)} fps, which {aim}; latency up to {duration_text(estimates.latency_ns)}",
+        f"Speed:    {fps_text(estimates.fps)} fps{aim}; latency up to {duration_text(estimates.latency_ns)}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
         f"Verified: {verdict}",
         *(f"          {detail.strip()}" for detail in details[:_NAMES_SHOWN]),
@@ -127,7 +137,7 @@ def _reasons(heading: str, reasons: list[Reason]) -> _Section:
 
 
 def recipe_premise(hardware: Hardware) -> str:
-    return "with x in float32" + (f' and c = np.load("{CONSTANTS_FILE}")' if hardware.constants else "")
+    return "with x in float32" + (f' and c = np.load("{build_folder.HOST_CONSTANTS}")' if hardware.constants else "")
 
 
 def _streams(hardware: Hardware) -> _Section:

@@ -182,3 +182,31 @@ def test_external_weights_are_never_overwritten(tmp_path, monkeypatch, capsys, s
     with pytest.raises(qonnx_ext.ModelError, match="holds the weights"):
         qonnx_ext.cleanup("m.onnx", out_file=spelling)
     assert Path("w.bin").read_bytes() == weights
+
+
+@pytest.mark.parametrize("option", ["explain --html", "explain --svg", "verify --save-failing"])
+@pytest.mark.parametrize("name", ["other.onnx", "other"])
+def test_an_option_for_another_kind_of_file_spares_a_model(small, tmp_path, option, name):
+    """As in `explain --html *.onnx`, where the shell makes the first model the option's value."""
+    other = Path(shutil.copy(small, tmp_path / name))
+    models = [small] * (2 if option.startswith("verify") else 1)
+    assert command(*option.split(), other, *models) == 2 and other.read_bytes() == small.read_bytes()
+
+
+def test_a_replaced_file_keeps_its_mode(small, tmp_path):
+    (target := tmp_path / "private.onnx").touch(0o600)
+    assert command("cleanup", small, "-o", target, "--no-verify") == 0
+    assert target.stat().st_size and target.stat().st_mode & 0o777 == 0o600
+
+
+def test_names_reach_the_terminal_without_control_characters(tmp_path, capsys):
+    g = Graph()
+    model = g.model(g.dense(g.quant(g.op("Hardmax", g.dense(g.quant(g.input(1, 4)), 4))), 2))
+    model.get_nodes_by_op_type("Hardmax")[0].name = "\x1b[2J\x07"
+    model.save(str(tmp_path / "m.onnx"))
+    assert command("explain", tmp_path / "m.onnx") == 0
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "\x1b[31m"
+    model.save(str(tmp_path / "m.onnx"))
+    assert command("explain", tmp_path / "m.onnx") == 2
+    printed = "".join(capsys.readouterr())
+    assert "[2J" in printed and "[31m" in printed and printed.replace("\n", "").isprintable()

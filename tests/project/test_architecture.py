@@ -9,7 +9,7 @@ PACKAGE = Path(qonnx_ext.__file__).parent
 # Each layer imports only from the layers before its own.
 LAYERS = [
     ["errors", "targets"],
-    ["graph"],
+    ["graph", "spellings"],
     ["ops"],
     ["scales", "lowering", "verification"],
     ["passes", "hardware"],
@@ -17,6 +17,7 @@ LAYERS = [
     ["transformations", "quantization", "host"],
     ["finn"],
     ["hooks", "report"],
+    ["building"],
     ["cli", "__init__"],
     ["__main__"],
 ]

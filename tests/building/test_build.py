@@ -1,53 +1,25 @@
 """`qonnx-ext build MODEL` with a real FINN."""
 
 import json
-import os
-import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from qonnx.core.modelwrapper import ModelWrapper
 
 import qonnx_ext
-from qonnx_ext.cli import build as command
-from qonnx_ext.cli import main
-from qonnx_ext.cli.output_folder import LEDGER_FILE
+from qonnx_ext.building import supervision
 from qonnx_ext.finn import steps, upstream
 from qonnx_ext.finn.boards import fpga_of_board, fpga_of_part
-from qonnx_ext.finn.placeholders import put_placeholders
 from tests.helpers.builder import Graph
+from tests.helpers.builds import NEEDS_FINN
 from tests.helpers.checks import assert_outputs, run, samples
+from tests.helpers.command import small
 from tests.helpers.following import outputs_by_the_recipes
 from tests.helpers.pages import Page
 from tests.helpers.paths import DIGITS
 
-pytestmark = [pytest.mark.finn, pytest.mark.skipif(not upstream.is_installed(), reason="FINN is not installed")]
-
-
-@pytest.fixture
-def build(tmp_path, capsys):
-    """Builds into tmp_path/out. Returns the exit status and what was printed, which is parsed if it is JSON."""
-
-    def run_command(model, *options):
-        if isinstance(model, ModelWrapper):
-            model.save(str(tmp_path / "net.onnx"))
-            model = tmp_path / "net.onnx"
-        status = main(["build", str(model), "-o", str(tmp_path / "out"), "--samples", "2", *options])
-        printed = capsys.readouterr()
-        return status, json.loads(printed.out) if "--json" in options else printed.err + printed.out
-
-    return run_command
-
-
-def small(g=None, between=lambda g, x: x):
-    g = g or Graph()
-    return g.model(g.dense(g.quant(between(g, g.dense(g.quant(g.input(1, 8)), 4))), 2))
-
-
-def files_in(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+pytestmark = NEEDS_FINN
 
 
 def test_the_digits_get_all_layers_in_hardware_and_the_recipes_give_their_floats(build, tmp_path):
@@ -111,7 +83,8 @@ def test_a_blocker_is_named_and_the_last_builds_reports_are_gone(build, tmp_path
     assert build(small())[0] == 0
     status, printed = build(small(between=lambda g, x: g.op("Hardmax", x)))
     assert status == 1 and "Hardmax 'hardmax3'" in printed and "fix:" in printed
-    assert set(files_in(tmp_path / "out")) == {"report.html", LEDGER_FILE}
+    assert not list((tmp_path / "out" / "report").glob("estimate_*"))
+    assert "The build failed." in Page(tmp_path / "out" / "report.html").texts
 
 
 def test_a_step_that_fails_is_reported_and_an_interrupt_passes(build, monkeypatch):
@@ -128,7 +101,7 @@ def test_a_step_that_fails_is_reported_and_an_interrupt_passes(build, monkeypatc
 
 
 def test_a_wrong_partition_fails_the_build(build, monkeypatch):
-    monkeypatch.setattr(command, "load_step", lambda models: small(Graph(seed=1)))
+    monkeypatch.setattr(supervision, "load_step", lambda models: small(Graph(seed=1)))
     status, report = build(small(), "--json")
     assert (status, report["built"], report["verification"]["equivalent"]) == (1, False, False)
 
@@ -141,53 +114,10 @@ def test_an_approximation_is_never_called_equivalent(build):
     model = g.model(g.dense(g.act(g.batchnorm(sums), 0.03, bits=8), 2))
     status, printed = build(model, "--approximate")
     assert status == 0 and "Verified: approximate" in printed and "output error" in printed
-    assert printed.endswith("--approximate\n")
-
-
-def test_a_folder_whose_name_onnx_cannot_hold_is_refused(build, tmp_path):
-    status, printed = build(small(), "-o", str(tmp_path / os.fsdecode(b"r\xe9seau")))
-    assert status == 2 and "not UTF-8" in printed
-
-
-def test_a_folder_loses_nothing(build, tmp_path):
-    out = tmp_path / "out"
-    (out / "report").mkdir(parents=True)
-    own = {"notes.txt": b"mine", "report/mine.json": b"{}"}
-    for name, data in own.items():
-        (out / name).write_bytes(data)
-    assert [build(small(), "--approximate")[0], build(small())[0]] == [0, 0]
-    assert own.items() <= files_in(out).items() and not (out / "report" / "approximation.json").exists()
-    assert set(files_in(out)) == {*own, LEDGER_FILE, *json.loads((out / LEDGER_FILE).read_text())}
-
-    before = files_in(out)
-    assert build(out / "model.onnx")[0] == 2 and files_in(out) == before
-    (out / "dataflow_build_config.json").write_text("edited")
-    before = files_in(out)
-    status, printed = build(small())
-    assert status == 2 and "dataflow_build_config.json" in printed and files_in(out) == before
-    (out / LEDGER_FILE).unlink()
-    assert build(small())[0] == 2
-
-
-def test_the_configuration_builds_again_after_a_move_and_goes_on_to_a_bitfile(build, tmp_path, monkeypatch):
-    assert build(small(), "--fps", "5000000", "--clock-ns", "5")[0] == 0
-    moved = Path(shutil.move(tmp_path / "out", tmp_path / "moved"))
-    cycles = moved / "report" / "estimate_layer_cycles.json"
-    first = cycles.read_text()
-    cycles.unlink()
-    for stream in ("stdout", "stderr"):  # the builder replaces them
-        monkeypatch.setattr(sys, stream, getattr(sys, stream))
-    assert main(["build", str(moved)]) == 0 and cycles.read_text() == first
-
-    settings = json.loads((moved / "dataflow_build_config.json").read_text())
-    del settings["stop_step"]
-    cfg = upstream.builder_module("build_dataflow_config").DataflowBuildConfig.from_json(json.dumps(settings))
-    names = [step.__name__ for step in upstream.builder_module("build_dataflow").resolve_build_steps(cfg)]
-    assert "step_synthesize_bitfile" in names and cfg._resolve_driver_platform() == "zynq-iodma"
+    assert printed.endswith("--approximate --to bitfile\n")
 
 
 def test_boards_and_parts(build):
-    put_placeholders()
     zynq = {"LUT": 53200, "BRAM_18K": 280, "URAM": 0, "DSP": 220}
     assert fpga_of_board("Pynq-Z2").capacity == fpga_of_part("XC7Z020CLG484-1").capacity == zynq
     assert fpga_of_board("Ultra96-V2").capacity["DSP"] == 360 and fpga_of_board("KV260_SOM").capacity["URAM"] == 64

@@ -1,0 +1,201 @@
+"""Running FINN's builder on a folder, and watching its steps for the report.
+
+The design is verified and the page written as soon as the estimates are there. So a wrong design costs no synthesis.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from qonnx.core.modelwrapper import ModelWrapper
+
+from qonnx_ext.building import folder as files
+from qonnx_ext.building.folder import Folder
+from qonnx_ext.building.preparation import source_name
+from qonnx_ext.building.request import Request
+from qonnx_ext.errors import InternalError, ModelError
+from qonnx_ext.finn import upstream
+from qonnx_ext.finn.boards import fpga_of_configuration
+from qonnx_ext.finn.journal import Message, Topic, keep_journal
+from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
+from qonnx_ext.finn.toolchain import needs_vivado
+from qonnx_ext.graph import build_folder
+from qonnx_ext.graph.files import load_model, save_model, write_atomically
+from qonnx_ext.report.forecast import forecast_of_built, outline
+from qonnx_ext.report.outcome import Goal, Outcome, read_hardware
+from qonnx_ext.report.page import render_page
+from qonnx_ext.verification import verify_step
+from qonnx_ext.verification.builds import load_step
+
+Step = Callable[[ModelWrapper, Any], ModelWrapper]
+
+_PARTITION_STEP = "step_create_dataflow_partition"
+_STAGES = {  # by the step with which each begins
+    "step_qonnx_to_finn": "Turning quantizers into thresholds",
+    "step_streamline": "Streamlining to integers",
+    "step_convert_to_hw": "Making hardware layers",
+    "step_specialize_layers": "Folding for the frame rate",
+    ESTIMATE_STEP: "Estimating resources and speed",
+}
+_WRITES_FOR_EDITING = {
+    _PARTITION_STEP: [build_folder.SPECIALIZATION_TEMPLATE],
+    "step_target_fps_parallelization": files.FOLDING_FILES,
+}
+_PRODUCT_OF_OUTPUT = {"stitched_ip": build_folder.STITCHED_IP, "deployment_package": build_folder.DEPLOYMENT}
+
+
+class _Stop(Exception):
+    """The build cannot go on, for the reason that the message gives."""
+
+
+@dataclass
+class Build:
+    """One run of FINN's builder in a locked folder."""
+
+    request: Request
+    folder: Folder
+    cfg: Any
+    model_path: Path
+    model: ModelWrapper
+    progress: Callable[[str], None]
+    _outcome: Outcome = field(init=False)
+    _needs_vivado: bool = field(init=False)
+    _error: tuple[str, BaseException] | None = None  # FINN's builder only prints what a step raises
+
+    def run(self, notes: list[str]) -> Outcome:
+        """Build, and write the page. Only bad input and our own bugs raise; other failures are in the outcome."""
+        cfg, target = self.cfg, upstream.installed_target()
+        assert target is not None
+        goal = Goal(fpga_of_configuration(cfg), cfg.target_fps, cfg.synth_clk_period_ns)
+        name = source_name(self.model) or self.model_path.name
+        messages = list(map(Message, notes))
+        self._outcome = outcome = Outcome(name, outline(self.model, target), goal, self.folder.as_typed, messages)
+        self._needs_vivado = needs_vivado(cfg)
+        products = files.PRODUCTS if self._needs_vivado else ()
+        with self.folder.writing((*files.RESULTS, *products)), keep_journal() as journal:
+            outcome.step_verifications = journal.verifications
+            try:
+                self._run_finn()
+                outcome.products = self._products()
+            except _Stop as stop:
+                outcome.failure = str(stop)
+            outcome.messages += [message for message in journal.messages if message.topic is Topic.OTHER]
+            self._write_page()
+        return outcome
+
+    def _run_finn(self) -> None:
+        with (self.folder.path / build_folder.CONSOLE_LOG).open("wb") as log:
+            os.dup2(log.fileno(), 1)  # also for the programs that FINN starts
+        if self.cfg.start_step is not None:
+            self._catch_up()
+        wrap_steps(self.cfg, self._watched)
+        try:
+            status = upstream.builder_module("build_dataflow").build_dataflow_cfg(str(self.model_path), self.cfg)
+        except Exception as error:  # FINN's builder may fail in any way
+            status, self._error = 1, self._error or ("FINN's builder", error)
+        if self._error is not None:
+            step, raised = self._error
+            if isinstance(raised, (_Stop, KeyboardInterrupt, InternalError, MemoryError)):
+                raise raised
+            cause = f"{step} failed with {type(raised).__name__}: {raised}"
+            raise _Stop(f"{cause}\nFINN's traceback, if any, is in {build_folder.CONSOLE_LOG}.")
+        if status != 0:
+            raise _Stop(f"FINN's builder failed outside of its steps:\n{self._last_complaint()}")
+
+    def _watched(self, step: Step) -> Step:
+        name = step.__name__
+
+        @functools.wraps(step)
+        def run_watched(model: ModelWrapper, cfg: Any) -> ModelWrapper:
+            if name in _STAGES or self._outcome.hardware is not None:
+                self.progress(_STAGES.get(name, f"Running step: {name}"))
+            try:
+                if name == _PARTITION_STEP:
+                    self._judge_placement(model)
+                fresh = [file for file in _WRITES_FOR_EDITING.get(name, ()) if not self._is_users(file)]
+                with self.folder.writing(fresh) if fresh else contextlib.nullcontext():
+                    result = step(model, cfg)
+                if name == ESTIMATE_STEP:
+                    self._report_on(result)
+            except BaseException as error:
+                self._error = name, error
+                raise
+            return result
+
+        return run_watched
+
+    def _is_users(self, file: str) -> bool:
+        return (self.folder.path / file).exists() and not self.folder.is_untouched(file)
+
+    def _judge_placement(self, model: ModelWrapper) -> None:
+        """Take what has become hardware into the report, and stop if that is too little."""
+        self._outcome.forecast = found = forecast_of_built(self._outcome.forecast, model)
+        if found.blocking:
+            raise _Stop("No single hardware partition is possible.")
+        if not any(part.layers for part in found.parts):
+            raise _Stop(found.headline)
+        if self.request.strict and found.host_layers:
+            raise _Stop(f"--strict allows no layer on the host. {found.headline}")
+
+    def _report_on(self, final: ModelWrapper) -> None:
+        """Read the estimates and the streams of the folded design, and hold it to the user's model."""
+        outcome, folder = self._outcome, self.folder.path
+        if not (folder / build_folder.PARENT_MODEL).exists():  # the user's own steps have not partitioned
+            return
+        outcome.hardware = read_hardware(folder, final, self.model, outcome.forecast)
+        if outcome.hardware.constants:
+            buffer = io.BytesIO()
+            arrays: dict[str, Any] = outcome.hardware.constants
+            np.savez(buffer, **arrays)
+            write_atomically(folder / build_folder.HOST_CONSTANTS, buffer.getvalue())
+        self.progress("Verifying against your model")
+        built = load_step(folder / build_folder.INTERMEDIATE_MODELS)
+        outcome.verification = verify_step(self.model, built, self.request.samples)
+        if self.request.approximate:
+            outcome.is_approximate = bool(json.loads((folder / build_folder.APPROXIMATION).read_bytes())["layers"])
+        if outcome.verification.problems and not outcome.is_approximate:
+            raise _Stop("The hardware does not compute what your model does.")
+        if self._needs_vivado:  # the user can read the page during the hours to come
+            self._write_page()
+
+    def _catch_up(self) -> None:
+        """For a `start_step`: take what the earlier steps have left into the report, also after a move."""
+        done, _ = step_names(self.cfg)
+        if not done:
+            raise ModelError(f"{self.cfg.start_step} is the first step; delete the configuration's start_step")
+
+        def result_of(step: str) -> ModelWrapper:
+            return load_model(self.folder.path / build_folder.model_after(step))
+
+        if _PARTITION_STEP in done[1:]:
+            self._judge_placement(result_of(done[done.index(_PARTITION_STEP) - 1]))
+            parent = load_model(self.folder.path / build_folder.PARENT_MODEL)
+            for node in parent.get_nodes_by_op_type("StreamingDataflowPartition"):
+                recorded = next(attribute for attribute in node.attribute if attribute.name == "model")
+                recorded.s = bytes(self.folder.path / build_folder.PARTITIONS / Path(recorded.s.decode()).name)
+            save_model(parent, self.folder.path / build_folder.PARENT_MODEL)
+        if ESTIMATE_STEP in done:
+            self._report_on(result_of(ESTIMATE_STEP))
+
+    def _products(self) -> list[str]:
+        """Name the folders that the steps after the estimates have filled."""
+        if not self._needs_vivado:
+            return []
+        wanted = [_PRODUCT_OF_OUTPUT.get(output.value) for output in self.cfg.generate_outputs]
+        return self.folder.find([name for name in wanted if name])
+
+    def _last_complaint(self) -> str:
+        console = (self.folder.path / build_folder.CONSOLE_LOG).read_text(encoding="utf-8", errors="replace")
+        return "\n".join(line.strip() for line in console.splitlines()[-3:])
+
+    def _write_page(self) -> None:
+        write_atomically(self.folder.path / build_folder.PAGE, render_page(self._outcome))
