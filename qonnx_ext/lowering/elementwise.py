@@ -20,7 +20,15 @@ from qonnx_ext.graph.values import (
 )
 from qonnx_ext.lowering.images import sliding_windows
 from qonnx_ext.lowering.pools import cropped
-from qonnx_ext.lowering.streams import Stream, Streams, carrier_shape, integer_range, numbered, typed_like
+from qonnx_ext.lowering.streams import (
+    Stream,
+    Streams,
+    carrier_shape,
+    integer_range,
+    is_stream_shape,
+    numbered,
+    typed_like,
+)
 from qonnx_ext.ops.arrays import along, shrink, varying_axes, with_rank
 from qonnx_ext.ops.movement import move_data
 from qonnx_ext.ops.multithreshold import Channels, Staircase, add_staircase, channel_axis
@@ -106,7 +114,12 @@ def _split_if_channels_are_shared_out(streams: Streams, node: ir.Node) -> None:
 
 def arithmetic(streams: Streams, node: ir.Node) -> None:
     output, operands = node.outputs[0], inputs_of(node)
-    leading = [value for value in operands if value in streams and shape_of(value) == shape_of(output)]
+    shape = shape_of(output)
+    if declared_range(output) and shape[0] != 1:  # it may begin the hardware
+        for value in operands:
+            if value not in streams and not is_constant(value) and shape_of(value) == shape:
+                streams[value] = Stream.of_rows(streams.channels_last(value, -1), shape, -1)
+    leading = [value for value in operands if value in streams and shape_of(value) == shape]
     if not leading or len(node.outputs) > 1:
         raise Refusal("it does not read a stream of its own shape")
     stream = streams.plain(leading[0])
@@ -146,7 +159,7 @@ def multithreshold(streams: Streams, node: ir.Node) -> None:
     axes = varying_axes(rows, len(own))
     if source not in streams or (axes and min(axes) < len(own) - 1 and math.prod(shape) > len(thresholds)):
         stream, rows = Stream.of_rows(streams.channels_last(source, axis), shape, axis), np.arange(len(thresholds))
-    elif len(own) not in (2, 4) or axes - {len(own) - 1}:
+    elif not is_stream_shape(own) or axes - {len(own) - 1}:
         width = stream.size if axes - {len(own) - 1} else own[-1]
         rows = np.broadcast_to(rows, own).reshape(-1, width)[0] if axes else rows
         lead = (stream.size // width,)

@@ -24,7 +24,7 @@ from qonnx_ext.graph.values import (
 )
 from qonnx_ext.lowering import pools
 from qonnx_ext.lowering.images import NCHW, NHWC, image_shape, planar, sliding_windows
-from qonnx_ext.lowering.streams import Rows, Stream, Streams, carrier_shape, integer_range, typed_like
+from qonnx_ext.lowering.streams import Rows, Stream, Streams, carrier_shape, integer_range, is_stream_shape, typed_like
 from qonnx_ext.ops.layers import Layer
 from qonnx_ext.ops.movement import RESHAPES
 from qonnx_ext.ops.ranges import Range, declared_range
@@ -44,12 +44,8 @@ def matmul(streams: Streams, node: ir.Node) -> None:
         raise Refusal("its weights are not integers", Cause.FLOAT_WEIGHTS)
     rows = streams.rows(source, -1, in_order=False)
     own = shape_of(rows.carrier)
-    is_in_shape = own[-1] == rows.width and (len(own) == 2 or (len(own) == 4 and own[0] == 1))
-    shape = (
-        own
-        if is_in_shape
-        else carrier_shape((len(rows.order),) if len(rows.order) == 1 else (1, len(rows.order)), rows.width)
-    )
+    is_in_shape = own[-1] == rows.width and is_stream_shape(own)
+    shape = own if is_in_shape else carrier_shape((len(rows.order),), rows.width)
     inputs = [streams.reshape(rows.carrier, shape), input_of(node, 1)]
     if not np.array_equal(rows.channels, np.arange(rows.width)):
         if node.op_type == "XnorPopcountMatMul" and len(np.unique(rows.channels)) < rows.width:

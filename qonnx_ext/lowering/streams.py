@@ -65,10 +65,15 @@ def numbered(shape: Shape) -> np.ndarray:
 
 
 def carrier_shape(rows: Shape, width: int) -> Shape:
-    """Rank 2 or 4, because FINN's layers disagree on the channel axis of any other."""
-    if len(rows) <= 1:
-        return (math.prod(rows), width)
+    """Return a shape for these vectors that `is_stream_shape`."""
+    if rows in ((), (1,)):
+        return (1, width)
     return (*rows, width) if len(rows) == 3 and rows[0] == 1 else (1, math.prod(rows), 1, width)
+
+
+def is_stream_shape(shape: Shape) -> bool:
+    """FINN's layers agree on the channel axis only at ranks 2 and 4. Its driver takes the first axis for the batch."""
+    return len(shape) in (2, 4) and shape[0] == 1
 
 
 def integer_range(value: ir.Value) -> Range:

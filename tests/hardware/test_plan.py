@@ -13,6 +13,7 @@ from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.values import attribute, constant_of, datatype_of, inputs_of, is_finn_layer, set_attributes
 from qonnx_ext.hardware.cost import cost_of_graph
 from qonnx_ext.hardware.datatypes import set_datatypes
+from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
 from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.requantization import fit_requant
@@ -277,3 +278,31 @@ def test_a_wide_quantizer_is_one_layer_unless_it_rounds_ties_to_even(scale, betw
     g = Graph()
     model = g.model(g.dense(g.quant(g.dense(g.quant(g.input(1, 8)), 4, scale=0.125), scale, bits=12), 2))
     assert kinds(hardware(model)) == ["MVAU", *between, "Requant", "MVAU"]
+
+
+def on_rows(g, *shape):
+    return g.act(g.dense(g.quant(g.input(*shape)), 4))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda g: g.dense(g.op("Reshape", on_rows(g, 6, 5), ints(1, 24)), 3),
+        lambda g: g.dense(g.op("Reshape", on_rows(g, 1, 5), ints(2, 2)), 3),
+        lambda g: g.dense(on_rows(g, 3, 2, 5), 3),
+        lambda g: g.dense(g.op("Add", on_rows(g, 3, 5), g.quant(g.input(3, 4))), 3),
+        lambda g: g.dense(g.quant(g.input(3, 5, datatype="UINT8"), 9), 3),
+        lambda g: g.op("TopK", on_rows(g, 3, 5), ints(1), outputs=2)[1],
+        lambda g: g.dense(g.op("Gather", g.weights(8, 4), g.input(5, dtype=np.int64, datatype="UINT3")), 2),
+        lambda g: g.quant(g.input(2, 3, 4, 4, datatype="INT8"), 9),
+        lambda g: g.op("Add", g.input(3, 5, datatype="UINT4"), g.input(3, 5, datatype="UINT4")),
+        lambda g: g.op("Sub", g.input(1, 5, datatype="UINT4"), g.input(1, 5, datatype="INT3")),
+    ],
+)
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_streams_to_and_from_the_host_have_a_batch_of_one(make, target):
+    g = Graph()
+    model = g.model(make(g))
+    assert_same_function(model, lower(model, target=target))
+    streams = Design.of(hardware(model, target=target).graph).streams
+    assert {stream.tensor.shape[0] for stream in streams if not (stream.writer and stream.reader)} == {1}

@@ -38,14 +38,22 @@ def plan(editor: Editor, options: Options) -> Plan:
             planner.has_core |= planner.choices[node].role is Role.CORE
         except Refusal as refusal:
             planner.refusals[node] = refusal.with_traceback(None)
-    roles = {node: choice.role for node, choice in planner.choices.items()}
+    roles = {node: _role(node, choice) for node, choice in planner.choices.items()}
     if not planner.has_core and not has_weights(editor.graph):
-        roles |= {node: Role.CORE for node in roles if is_op(node, "MultiThreshold")}
+        quantizers = [node for node in roles if is_op(node, "MultiThreshold")]
+        roles |= dict.fromkeys(quantizers or [node for node in roles if roles[node] is Role.STREAM], Role.CORE)
     return Plan(options, place(nodes, roles), planner.choices, planner.refusals)
 
 
+def _role(node: ir.Node, choice: Choice) -> Role:
+    """FINN's driver takes a stream's first axis for the batch, so no other stream may enter or leave the hardware."""
+    if choice.role is Role.STREAM and any(shape_of(value)[0] != 1 for value in (*streams_of(node), *node.outputs)):
+        return Role.LINK
+    return choice.role
+
+
 def has_weights(graph: ir.Graph) -> bool:
-    """Without any, a model's hardware is its quantizers."""
+    """Without any, a model's hardware is its quantizers, or else its other nodes on integers."""
     return any(is_op(node, *LAYERS, "XnorPopcountMatMul") for node in graph)
 
 

@@ -44,6 +44,8 @@ def multithreshold(planner: Planner, node: ir.Node) -> Choice:
 def _fuses(planner: Planner, layer: ir.Node, table: Shape) -> bool:
     if kind_of(layer) not in ("MVAU", "VVAU") or not attribute(layer, "noActivation"):
         return False
+    if shape_of(input_of(layer))[0] != 1:  # an MVAU that only reshapes, and that the host may yet take over
+        return False
     if planner.options.standalone_thresholds or attribute(layer, "mem_mode") == "dynamic":
         return False
     return planner.options.keeps_stock_layers or is_cheaper_fused(table, shape_of(layer.outputs[0])[-1])
