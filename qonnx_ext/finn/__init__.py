@@ -9,9 +9,11 @@ from qonnx_ext.finn.steps import (
     step_minimize_bit_width,
     step_minimize_bit_width_datatype_only,
     step_minimize_bit_width_initial,
+    step_prepare_synthesis,
     step_qonnx_to_finn,
     step_specialize_layers,
     step_streamline,
+    step_synthesize_bitfile,
     step_target_fps_parallelization,
     step_tidy_up,
 )
@@ -25,9 +27,11 @@ __all__ = [
     "step_minimize_bit_width",
     "step_minimize_bit_width_datatype_only",
     "step_minimize_bit_width_initial",
+    "step_prepare_synthesis",
     "step_qonnx_to_finn",
     "step_specialize_layers",
     "step_streamline",
+    "step_synthesize_bitfile",
     "step_target_fps_parallelization",
     "step_tidy_up",
 ]

@@ -21,6 +21,7 @@ from qonnx_ext.finn.checking import (
 )
 from qonnx_ext.finn.configuration import WARNED_ABOUT, options_of
 from qonnx_ext.finn.conversion import has_foreign_layers, numbered, specialized, with_datatypes, with_layers
+from qonnx_ext.finn.floorplan import floorplan_without_cycles
 from qonnx_ext.finn.journal import Topic
 from qonnx_ext.finn.messages import tell, warn
 from qonnx_ext.finn.partition import is_placed_by_hand, write_partition
@@ -200,6 +201,20 @@ def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, wishes: Wishes
     return model
 
 
+@build_step
+def step_prepare_synthesis(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
+    """finn-plus's step, which makes an Alveo's floorplan, here without cycles."""
+    with floorplan_without_cycles():
+        return upstream.stock("step_prepare_synthesis")(model, cfg)
+
+
+@build_step
+def step_synthesize_bitfile(model: ModelWrapper, cfg: Any, wishes: Wishes) -> ModelWrapper:
+    """FINN's step, on a floorplan without cycles."""
+    with floorplan_without_cycles():
+        return upstream.stock("step_synthesize_bitfile")(model, cfg)
+
+
 def _folding_check(cfg: Any) -> Pass:
     def check_folding(editor: Editor) -> None:
         for change in hold_to_constraints(editor, options_of(cfg).target):
@@ -209,11 +224,3 @@ def _folding_check(cfg: Any) -> Pass:
 
 
 STEPS: dict[str, Step] = {name: step for name, step in globals().items() if name.startswith("step_")}
-
-
-def __getattr__(name: str) -> Any:
-    if name != "replace_steps":
-        raise AttributeError(name)
-    from qonnx_ext.finn import replace_steps
-
-    return replace_steps

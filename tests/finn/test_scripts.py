@@ -26,6 +26,8 @@ from tests.helpers.builds import NEEDS_FINN
 from tests.helpers.checks import assert_outputs, assert_same_function, op_types, run, samples
 
 pytestmark = [*NEEDS_FINN, pytest.mark.usefixtures("configuration")]
+# The others are a second name of one of these, or FINN's own step on a mended floorplan.
+REWRITTEN_STEPS = [name for name in STEPS if "synthesi" not in name and not name.endswith("datatype_only")]
 
 
 def perceptron(g, bits=4, width=8):
@@ -104,7 +106,7 @@ def test_a_script_with_a_step_of_its_own_gets_no_worse_hardware(model, position,
         assert_outputs(run(saved("dataflow_parent"), sample), [np.float32(y) for y in run(reference, sample)])
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", REWRITTEN_STEPS)
 def test_any_one_step_may_be_stock(name, build, configuration):
     steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=4)
     steps = [stock_under_another_name(name) if step.__name__ == name else step for step in steps]
@@ -136,7 +138,7 @@ def test_injected_steps_run_around_ours(build):
 
 def test_every_option_that_a_replaced_step_reads_is_classed(configuration):
     module, config = upstream.builder_module("build_dataflow_steps"), configuration.DataflowBuildConfig
-    pending, seen, read = [upstream.stock(name) for name in STEPS if hasattr(module, name)], set(), set()
+    pending, seen, read = [upstream.stock(name) for name in REWRITTEN_STEPS if hasattr(module, name)], set(), set()
     while pending:
         seen.add(function := pending.pop())
         source = inspect.getsource(function)
