@@ -25,7 +25,7 @@ from qonnx_ext.building.request import Request
 from qonnx_ext.errors import InternalError, ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.boards import fpga_of_configuration
-from qonnx_ext.finn.journal import Message, Topic, keep_journal
+from qonnx_ext.finn.journal import Topic, keep_journal
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
 from qonnx_ext.finn.toolchain import needs_vivado
 from qonnx_ext.graph import build_folder
@@ -77,8 +77,7 @@ class Build:
         assert target is not None
         goal = Goal(fpga_of_configuration(cfg), cfg.target_fps, cfg.synth_clk_period_ns)
         name = source_name(self.model) or self.model_path.name
-        messages = list(map(Message, notes))
-        self._outcome = outcome = Outcome(name, outline(self.model, target), goal, self.folder.as_typed, messages)
+        self._outcome = outcome = Outcome(name, outline(self.model, target), goal, self.folder.as_typed, notes)
         self._needs_vivado = needs_vivado(cfg)
         products = files.PRODUCTS if self._needs_vivado else ()
         with self.folder.writing((*files.RESULTS, *products)), keep_journal() as journal:
@@ -88,7 +87,8 @@ class Build:
                 outcome.products = self._products()
             except _Stop as stop:
                 outcome.failure = str(stop)
-            outcome.messages += [message for message in journal.messages if message.topic is Topic.OTHER]
+            for message in (message for message in journal.messages if message.topic is Topic.OTHER):
+                (outcome.warnings if message.is_warning else outcome.notes).append(message.text)
             self._write_page()
         return outcome
 
@@ -151,7 +151,7 @@ class Build:
         outcome, folder = self._outcome, self.folder.path
         if not (folder / build_folder.PARENT_MODEL).exists():  # the user's own steps have not partitioned
             return
-        outcome.hardware = read_hardware(folder, final, self.model, outcome.forecast)
+        outcome.hardware = read_hardware(folder, final, outcome.forecast)
         if outcome.hardware.constants:
             buffer = io.BytesIO()
             arrays: dict[str, Any] = outcome.hardware.constants

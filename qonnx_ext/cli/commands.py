@@ -21,10 +21,9 @@ from qonnx_ext.graph.files import load_model, output_path, save_model, write_ato
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.passes.cleanup.outputs import keep_outputs
 from qonnx_ext.report.conversion_summary import summarize
-from qonnx_ext.report.drawing import draw
 from qonnx_ext.report.forecast import forecast
 from qonnx_ext.report.outcome import Outcome
-from qonnx_ext.report.page import render_page
+from qonnx_ext.report.page import render_page, render_svg
 from qonnx_ext.targets import FINN_PLUS, TARGETS, Options
 
 
@@ -69,7 +68,7 @@ def explain(arguments: Namespace) -> int:
         if with_batch_of_one(model, arguments.input_shape) is not model:
             found.notes.append("`qonnx-ext build` will set the batch size to 1, since the samples are independent")
     if arguments.svg is not None:
-        _write_beside(arguments.model, arguments.svg, ".svg", draw(found, name))
+        _write_beside(arguments.model, arguments.svg, ".svg", render_svg(found, name))
     if arguments.html is not None:
         _write_beside(arguments.model, arguments.html, ".html", render_page(Outcome(name, found)))
     say(json.dumps(found.to_dict(), indent=2) if arguments.json else found)

@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import attribute, constant_of, input_of, is_op, shape_of, static_shape
-from qonnx_ext.hardware.layers import streams_of
+from qonnx_ext.hardware.nodes import streams_of
 from qonnx_ext.ops.arrays import fits, is_whole, shrink
+from qonnx_ext.ops.builders import normalized_axes
 from qonnx_ext.ops.movement import RESHAPES, permutation
-from qonnx_ext.ops.multithreshold import Staircase, read_staircase
+from qonnx_ext.ops.multithreshold import ThresholdTable, read_table
 from qonnx_ext.ops.quantizers import read_quantizer
 
 _EVEN_WITHIN = 0.01  # of a step
@@ -28,8 +29,8 @@ class Constants:
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
 
-    def spell(self, data: np.ndarray, stem: str) -> str:
-        """A number has the fewest digits that give its float32 back."""
+    def literal(self, data: np.ndarray, stem: str) -> str:
+        """Write a number with the fewest digits that give its float32 back, or store an array and name it."""
         data = np.asarray(data, np.float32)
         if data.ndim == 0 and np.isfinite(data):
             return number_text(data)
@@ -37,9 +38,11 @@ class Constants:
         self.arrays[name] = data
         return f'c["{name}"]'
 
-    def spell_addend(self, data: np.ndarray) -> str:
-        """With its sign."""
-        return f"- {self.spell(-data, 'offset')}" if data.ndim == 0 and data < 0 else f"+ {self.spell(data, 'offset')}"
+    def added(self, data: np.ndarray) -> str:
+        """Write `+ data`, or `- data` for a negative number."""
+        return (
+            f"- {self.literal(-data, 'offset')}" if data.ndim == 0 and data < 0 else f"+ {self.literal(data, 'offset')}"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +54,9 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
+class NumpyLine:
+    """One line of a recipe, and what is known of its effect."""
+
     code: str  # an expression in x
     move: Callable[[np.ndarray], np.ndarray] | None = None  # if it only rearranges
     linear: Linear | None = None  # if it is linear, but for the rounding and clipping of a quantizer
@@ -62,8 +67,8 @@ def number_text(number: np.ndarray) -> str:
     return str(np.float32(number)).removesuffix(".0")
 
 
-def lines_of(node: ir.Node, constants: Constants) -> list[Line] | None:
-    """None for a node that takes more than a few lines, as a convolution does."""
+def lines_of(node: ir.Node, constants: Constants) -> list[NumpyLine] | None:
+    """Write a node as numpy. Give None if that takes more than a few lines, as a convolution does."""
     rule = _RULES.get(node.op_type)
     is_chained = len(streams_of(node)) == len(node.outputs) == 1
     if rule is None or not is_op(node, node.op_type) or not is_chained or static_shape(node.outputs[0]) is None:
@@ -76,24 +81,24 @@ def lines_of(node: ir.Node, constants: Constants) -> list[Line] | None:
         return None
 
 
-def _transpose(node: ir.Node, _: Constants) -> list[Line]:
+def _transpose(node: ir.Node, _: Constants) -> list[NumpyLine]:
     order = tuple(permutation(node, len(shape_of(input_of(node)))))
-    return [Line(f"x.transpose({', '.join(map(str, order))})", move=lambda x: x.transpose(order))]
+    return [NumpyLine(f"x.transpose({', '.join(map(str, order))})", move=lambda x: x.transpose(order))]
 
 
-def _reshape(node: ir.Node, _: Constants) -> list[Line]:
+def _reshape(node: ir.Node, _: Constants) -> list[NumpyLine]:
     shape = shape_of(node.outputs[0])
-    return [Line(f"x.reshape({', '.join(map(str, shape)) or '()'})", move=lambda x: x.reshape(shape))]
+    return [NumpyLine(f"x.reshape({', '.join(map(str, shape)) or '()'})", move=lambda x: x.reshape(shape))]
 
 
-def _cast(node: ir.Node, _: Constants) -> list[Line]:
+def _cast(node: ir.Node, _: Constants) -> list[NumpyLine]:
     dtype = node.outputs[0].dtype
     if dtype is None or dtype.numpy().kind not in "iuf":
         raise Refusal("numpy lacks its type")
-    return [Line(f"x.astype(np.{dtype.numpy().name})", move=(lambda x: x) if dtype.numpy().kind == "f" else None)]
+    return [NumpyLine(f"x.astype(np.{dtype.numpy().name})", move=(lambda x: x) if dtype.numpy().kind == "f" else None)]
 
 
-def _arithmetic(node: ir.Node, constants: Constants) -> list[Line]:
+def _arithmetic(node: ir.Node, constants: Constants) -> list[NumpyLine]:
     (source,) = streams_of(node)
     is_first = source is node.inputs[0]
     given = constant_of(input_of(node, 1 if is_first else 0))
@@ -102,30 +107,27 @@ def _arithmetic(node: ir.Node, constants: Constants) -> list[Line]:
     data = shrink(given).astype(np.float64)
     one, zero, symbol = np.ones(()), np.zeros(()), _SYMBOLS[node.op_type]
     if not is_first and symbol in "-/":
-        code = f"{constants.spell(data, 'constant')} {symbol} x"
-        return [Line(code, linear=Linear(-one, data) if symbol == "-" else None)]
+        code = f"{constants.literal(data, 'constant')} {symbol} x"
+        return [NumpyLine(code, linear=Linear(-one, data) if symbol == "-" else None)]
     if symbol in "+-":
         addend = data if symbol == "+" else -data
-        return [Line(f"x {constants.spell_addend(addend)}", linear=Linear(one, addend))]
+        return [NumpyLine(f"x {constants.added(addend)}", linear=Linear(one, addend))]
     factor = data if symbol == "*" else 1 / data
-    return [Line(f"x {symbol} {constants.spell(data, 'scale')}", linear=Linear(factor, zero))]
+    return [NumpyLine(f"x {symbol} {constants.literal(data, 'scale')}", linear=Linear(factor, zero))]
 
 
-def _function(node: ir.Node, _: Constants) -> list[Line]:
-    return [Line(_FUNCTIONS[node.op_type])]
+def _function(node: ir.Node, _: Constants) -> list[NumpyLine]:
+    return [NumpyLine(_FUNCTIONS[node.op_type])]
 
 
-def _softmax(node: ir.Node, _: Constants) -> list[Line]:
-    assert node.graph is not None
-    rank, has_one_axis = len(shape_of(input_of(node))), node.graph.opset_imports[""] >= 13
-    axis = attribute(node, "axis", -1 if has_one_axis else 1) % rank
-    axes = axis if has_one_axis or axis == rank - 1 else tuple(range(axis, rank))
-    logarithm = f"x - np.logaddexp.reduce(x, {axes}, keepdims=True)"
-    return [Line(logarithm if node.op_type == "LogSoftmax" else f"np.exp({logarithm})")]
+def _softmax(node: ir.Node, _: Constants) -> list[NumpyLine]:
+    axes = normalized_axes(node)
+    logarithm = f"x - np.logaddexp.reduce(x, {axes[0] if len(axes) == 1 else axes}, keepdims=True)"
+    return [NumpyLine(logarithm if node.op_type == "LogSoftmax" else f"np.exp({logarithm})")]
 
 
-def _quant(node: ir.Node, constants: Constants) -> list[Line]:
-    """One that is too wide for thresholds."""
+def _quant(node: ir.Node, constants: Constants) -> list[NumpyLine]:
+    """Write a quantizer that was too wide for thresholds."""
     quantizer = read_quantizer(node)
     rounds_to_even = str(attribute(node, "rounding_mode", "ROUND")).upper() in ("ROUND", "HALF_EVEN")
     if quantizer.range is None or quantizer.range.bipolar or quantizer.range.low.ndim or not rounds_to_even:
@@ -133,11 +135,11 @@ def _quant(node: ir.Node, constants: Constants) -> list[Line]:
     rounding = _Rounding("round", quantizer.scale, quantizer.zero_point, quantizer.range.min, quantizer.range.max)
     lines = [rounding.line(constants)]
     if quantizer.zero_point.any():
-        code = f"x - {constants.spell(quantizer.zero_point, 'offset')}"
-        lines.append(Line(code, linear=Linear(np.ones(()), -quantizer.zero_point.astype(np.float64))))
+        code = f"x - {constants.literal(quantizer.zero_point, 'offset')}"
+        lines.append(NumpyLine(code, linear=Linear(np.ones(()), -quantizer.zero_point.astype(np.float64))))
     if (quantizer.scale != 1).any():
-        code = f"x * {constants.spell(quantizer.scale, 'scale')}"
-        lines.append(Line(code, linear=Linear(quantizer.scale.astype(np.float64), np.zeros(()))))
+        code = f"x * {constants.literal(quantizer.scale, 'scale')}"
+        lines.append(NumpyLine(code, linear=Linear(quantizer.scale.astype(np.float64), np.zeros(()))))
     return lines
 
 
@@ -154,61 +156,63 @@ class _Rounding:
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return getattr(np, self.function)(x / self.scale + self.zero_point).clip(self.low, self.high)
 
-    def line(self, constants: Constants) -> Line:
-        divided = "x" if (self.scale == 1).all() else f"x / {constants.spell(self.scale, 'scale')}"
-        shifted = f"{divided} {constants.spell_addend(self.zero_point)}" if self.zero_point.any() else divided
+    def line(self, constants: Constants) -> NumpyLine:
+        divided = "x" if (self.scale == 1).all() else f"x / {constants.literal(self.scale, 'scale')}"
+        shifted = f"{divided} {constants.added(self.zero_point)}" if self.zero_point.any() else divided
         linear = Linear(1 / self.scale.astype(np.float64), self.zero_point.astype(np.float64))
-        return Line(f"np.{self.function}({shifted}).clip({self.low}, {self.high})", linear=linear, rounds=True)
+        return NumpyLine(f"np.{self.function}({shifted}).clip({self.low}, {self.high})", linear=linear, rounds=True)
 
 
-def _multithreshold(node: ir.Node, constants: Constants) -> list[Line]:
-    """A rounding where that is the same for every float32, ties included. Otherwise the comparisons themselves."""
-    stairs, scale, bias = read_staircase(node)
+def _multithreshold(node: ir.Node, constants: Constants) -> list[NumpyLine]:
+    """Write a rounding if that is the same for every float32, ties included, and otherwise the comparisons."""
+    table, scale, bias = read_table(node)
     if (scale, bias) != (1, 0):
         raise Refusal("its levels are scaled")
-    stairs = _without_padding(stairs)
-    shape, steps = stairs.channels.parameter_shape, stairs.thresholds.shape[1]
-    table = stairs.thresholds.astype(np.float32).T.reshape(steps, *shape)
+    table = _without_padding(table)
+    shape, steps = table.channels.parameter_shape, table.thresholds.shape[1]
+    thresholds = table.thresholds.astype(np.float32).T.reshape(steps, *shape)
     if steps == 1:
-        high = 1 if stairs.bipolar else stairs.lowest + 1
-        code = f"np.where(x >= {constants.spell(shrink(table[0]), 'threshold')}, {high}, {stairs.lowest})"
-        return [Line(f"np.float32({code})", rounds=True)]
-    grid = _grid(table, stairs.lowest)
-    levels = np.arange(stairs.lowest, stairs.lowest + steps).reshape(steps, *[1] * len(shape))
-    just_below = np.nextafter(table, np.float32(-np.inf))
-    for rounding in _roundings_near(grid, stairs) if grid else ():
-        if (rounding(just_below) == levels).all() and (rounding(table) == levels + 1).all():
+        high = 1 if table.bipolar else table.lowest + 1
+        code = f"np.where(x >= {constants.literal(shrink(thresholds[0]), 'threshold')}, {high}, {table.lowest})"
+        return [NumpyLine(f"np.float32({code})", rounds=True)]
+    grid = _grid(thresholds, table.lowest)
+    levels = np.arange(table.lowest, table.lowest + steps).reshape(steps, *[1] * len(shape))
+    just_below = np.nextafter(thresholds, np.float32(-np.inf))
+    for rounding in _roundings_near(grid, table) if grid else ():
+        if (rounding(just_below) == levels).all() and (rounding(thresholds) == levels + 1).all():
             return [rounding.line(constants)]
-    if len(stairs.thresholds) == 1:
-        count = f"np.float32(np.searchsorted({constants.spell(table.ravel(), 'thresholds')}, x, 'right'))"
+    if len(table.thresholds) == 1:
+        count = f"np.float32(np.searchsorted({constants.literal(thresholds.ravel(), 'thresholds')}, x, 'right'))"
     else:
-        count = f"(x[..., None] >= {constants.spell(np.moveaxis(table, 0, -1), 'thresholds')}).sum(-1, np.float32)"
-    start = f" {constants.spell_addend(np.array(stairs.lowest))}" if stairs.lowest else ""
-    return [Line(count + start, linear=grid, rounds=True)]
+        count = (
+            f"(x[..., None] >= {constants.literal(np.moveaxis(thresholds, 0, -1), 'thresholds')}).sum(-1, np.float32)"
+        )
+    start = f" {constants.added(np.array(table.lowest))}" if table.lowest else ""
+    return [NumpyLine(count + start, linear=grid, rounds=True)]
 
 
-def _without_padding(stairs: Staircase) -> Staircase:
-    """Infinite thresholds only fill the table up to the size that its datatype asks for."""
-    always, never = ((stairs.thresholds == end).all(axis=0) for end in (-np.inf, np.inf))
+def _without_padding(table: ThresholdTable) -> ThresholdTable:
+    """Drop the infinite thresholds, which only fill the table up to the size that its datatype asks for."""
+    always, never = ((table.thresholds == end).all(axis=0) for end in (-np.inf, np.inf))
     if (always | never).all():
-        return stairs
-    return replace(stairs, thresholds=stairs.thresholds[:, ~(always | never)], lowest=stairs.lowest + int(always.sum()))
+        return table
+    return replace(table, thresholds=table.thresholds[:, ~(always | never)], lowest=table.lowest + int(always.sum()))
 
 
-def _grid(table: np.ndarray, lowest: int) -> Linear | None:
-    """What is rounded to the nearest level, if the thresholds are evenly spaced."""
-    if not np.isfinite(table).all() or (table[0] == table[-1]).any():
+def _grid(thresholds: np.ndarray, lowest: int) -> Linear | None:
+    """Find the linear function whose nearest level the thresholds give, if they are evenly spaced."""
+    if not np.isfinite(thresholds).all() or (thresholds[0] == thresholds[-1]).any():
         return None
-    first, last = table[0].astype(np.float64), table[-1].astype(np.float64)
-    step = (last - first) / (len(table) - 1)
-    if (abs(np.linspace(first, last, len(table)) - table) > _EVEN_WITHIN * step).any():
+    first, last = thresholds[0].astype(np.float64), thresholds[-1].astype(np.float64)
+    step = (last - first) / (len(thresholds) - 1)
+    if (abs(np.linspace(first, last, len(thresholds)) - thresholds) > _EVEN_WITHIN * step).any():
         return None
     return Linear(shrink(1 / step), shrink(np.round(lowest + 0.5 - first / step, 4) + 0.0))
 
 
-def _roundings_near(grid: Linear, stairs: Staircase) -> Iterator[_Rounding]:
-    """The thresholds give the scale only to within a few float32 values."""
-    low, high = stairs.lowest, stairs.lowest + stairs.thresholds.shape[1]
+def _roundings_near(grid: Linear, table: ThresholdTable) -> Iterator[_Rounding]:
+    """Give the roundings to try. The thresholds tell the scale only to within a few float32 values."""
+    low, high = table.lowest, table.lowest + table.thresholds.shape[1]
     scale = np.asarray(1 / grid.factor, np.float32)
     for distance in sorted(range(-_NEIGHBOURS_TRIED, _NEIGHBOURS_TRIED + 1), key=abs):
         nearby = np.asarray(scale.view(np.int32) + np.int32(distance)).view(np.float32)
@@ -218,7 +222,7 @@ def _roundings_near(grid: Linear, stairs: Staircase) -> Iterator[_Rounding]:
                 yield _Rounding(function, nearby, np.asarray(zero_point, np.float32), low, high)
 
 
-_RULES: dict[str, Callable[[ir.Node, Constants], list[Line]]] = {
+_RULES: dict[str, Callable[[ir.Node, Constants], list[NumpyLine]]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(_SYMBOLS, _arithmetic),
     **dict.fromkeys(_FUNCTIONS, _function),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,9 +22,8 @@ from qonnx_ext.hardware.selection.placement import Place, downstream, place
 from qonnx_ext.hardware.selection.reasons import Reason, listed
 from qonnx_ext.passes.cleanup.input_shapes import InputSize
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
+from qonnx_ext.report.wording import counted
 from qonnx_ext.targets import DEFAULT_MAX_BITS, Options, Target
-
-_KINDS = {Place.HARDWARE: "integer", Place.HOST: "float", Place.BLOCKING: "blocking"}  # as JSON names them
 
 
 @dataclass
@@ -40,16 +38,25 @@ class Part:
     reason: Reason | None = None
     layers: list[str] = field(default_factory=list)  # the types of the hardware layers that are made of it
 
+    @property
+    def caption(self) -> str:
+        return f"{self.name}: {self.reason.cause}" if self.reason else self.name
+
     def to_dict(self) -> dict[str, Any]:
-        named = {"node": self.name, "op_type": self.op_type, "kind": _KINDS[self.place]}
+        named = {"node": self.name, "op_type": self.op_type, "kind": self.place.value}
         return named | {"reason": self.reason.cause if self.reason else None, "layers": self.layers}
 
 
 @dataclass
 class Forecast:
+    """Where each node of the user's file runs, and why."""
+
     target: str
+    inputs: list[str]  # the names in the user's file
+    outputs: list[str]  # the same, without constant ones
     parts: list[Part]
     notes: list[str]
+    is_placed: bool = False  # until then it only lists the nodes
 
     @property
     def blocking(self) -> list[Reason]:
@@ -77,10 +84,10 @@ class Forecast:
         if self.host_layers:
             lines += ["", "Layers that stay on the host", *listed(self.host_layers)]
         lines.append("")
-        if layers := Counter(kind for part in self.parts for kind in part.layers):
-            lines.append(f"In hardware: {_counted(layers)}")
-        if others := Counter(part.op_type for part in self.parts if part.place is Place.HOST and not part.reason):
-            lines.append(f"On the host, before or behind the hardware: {_counted(others)}")
+        if layers := [kind for part in self.parts for kind in part.layers]:
+            lines.append(f"In hardware: {counted(layers)}")
+        if others := [part.op_type for part in self.parts if part.place is Place.HOST and not part.reason]:
+            lines.append(f"On the host, before or behind the hardware: {counted(others)}")
         lines += [f"Note: {note}." for note in self.notes]
         return "\n".join([*lines, "", "Nothing blocks the build."] if self.builds else lines)
 
@@ -105,21 +112,21 @@ def forecast(
     editor, options = open_model(model), options or Options()
     make_static = functools.partial(pipelines.make_static, input_size=input_size)
     pipelines.run(editor, make_static, remove_constant_outputs, make_origins_unique)
-    found = Forecast(options.target.name, _parts(editor.graph), list(editor.notes))
+    found = _outline(editor, options.target)
     pipelines.run(editor, functools.partial(pipelines.convert, max_bits=max_bits), pipelines.streamline)
     return _planned(found, editor, options)
 
 
 def forecast_of_streamlined(model: ModelWrapper, options: Options) -> Forecast:
     editor = open_model(model)
-    return _planned(Forecast(options.target.name, _parts(editor.graph), []), editor, options)
+    return _planned(_outline(editor, options.target), editor, options)
 
 
 def outline(model: ModelWrapper, target: Target) -> Forecast:
     """List the nodes of a model that is about to be built. As yet, all are on the host."""
     editor = open_model(model)
     pipelines.run(editor, pipelines.make_static, remove_constant_outputs)
-    return Forecast(target.name, _parts(editor.graph), [])
+    return _outline(editor, target)
 
 
 def forecast_of_built(outlined: Forecast, built: ModelWrapper) -> Forecast:
@@ -134,6 +141,11 @@ def make_origins_unique(editor: Editor) -> None:
         if origin_of(node) in seen:
             node.metadata_props[ORIGIN_KEY] = f"{origin_of(node)} ({node.outputs[0].name})"
         seen.add(origin_of(node))
+
+
+def _outline(editor: Editor, target: Target) -> Forecast:
+    inputs, outputs = ([value.name or "" for value in ends] for ends in (editor.graph.inputs, editor.graph.outputs))
+    return Forecast(target.name, inputs, outputs, _parts(editor.graph), list(editor.notes))
 
 
 def _planned(outlined: Forecast, editor: Editor, options: Options) -> Forecast:
@@ -162,7 +174,7 @@ def _placed(outlined: Forecast, graph: ir.Graph) -> Forecast:
             part.place, part.reason = places[node], dataclasses.replace(reason, op_type=part.op_type)
     origins = set(map(origin_of, nodes))
     _inherit(list(parts.values()), [name in origins for name in parts])
-    return Forecast(outlined.target, list(parts.values()), notes)
+    return dataclasses.replace(outlined, parts=list(parts.values()), notes=notes, is_placed=True)
 
 
 def _parts(graph: ir.Graph) -> list[Part]:
@@ -188,7 +200,3 @@ def _inherit(parts: list[Part], has_nodes: list[bool]) -> None:
         for index in part.sources:
             if not has_nodes[index] and part.place is not Place.HOST:
                 parts[index].place = Place.HARDWARE
-
-
-def _counted(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.graph.values import is_op
-from qonnx_ext.hardware.layers import streams_of
+from qonnx_ext.hardware.nodes import streams_of
 from qonnx_ext.hardware.selection.obstacles import REASON_KEY
 from qonnx_ext.hardware.selection.placement import upstream
 from qonnx_ext.hardware.selection.reasons import Reason

@@ -11,29 +11,29 @@ import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.finn.boards import Fpga
-from qonnx_ext.finn.journal import Message
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
-from qonnx_ext.host.ports import Stream, read_ports, trace_streams
+from qonnx_ext.hardware.design import Design
 from qonnx_ext.host.recipes import Constants
-from qonnx_ext.report.estimates import LEFT_OUT, Estimates, read_estimates
+from qonnx_ext.host.routes import Route, read_ports, trace_routes
+from qonnx_ext.report.estimates import Estimates, read_estimates
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
 from qonnx_ext.verification import Report
 
-ADVICE_ON_SIZE = "Try a lower --fps, --approximate, fewer bits, or a larger part."
-
 
 @dataclass(frozen=True)
 class Goal:
+    """What a build aims at."""
+
     fpga: Fpga
     fps: float | None
     clock_ns: float
 
     @property
     def cycles(self) -> float:
-        """That a layer may take for one frame."""
+        """The cycles that a layer may take for one frame."""
         return 1e9 / self.clock_ns / self.fps if self.fps else math.inf
 
     def __str__(self) -> str:
@@ -42,12 +42,38 @@ class Goal:
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a finished build has made."""
+    """What a build has made, once it has reached the estimates."""
 
     estimates: Estimates
     host: list[HostNode]
-    streams: list[Stream]
-    constants: dict[str, np.ndarray]  # those that the streams' recipes name
+    routes: list[Route]
+    constants: dict[str, np.ndarray]  # those that the routes' recipes name
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "estimates": self.estimates.to_dict(),
+            "host": [asdict(node) for node in self.host],
+            "inputs": [route.to_dict() for route in self.routes if route.port.is_input],
+            "outputs": [route.to_dict() for route in self.routes if not route.port.is_input],
+        }
+
+
+def read_hardware(folder: Path, final: ModelWrapper, found: Forecast) -> Hardware:
+    """Read a build. `final` is the folded partition on which FINN has reported."""
+    partition = load_model(folder / build_folder.PARTITION)
+    parent = open_model(load_model(folder / build_folder.PARENT_MODEL)).graph
+    partition_node = next(node for node in parent if node.op_type == "StreamingDataflowPartition")
+
+    # The steps rename the user's inputs and outputs, but keep their order.
+    users_names = dict(zip(parent.outputs, found.outputs)) | dict(zip(parent.inputs, found.inputs))
+
+    constants = Constants()
+    return Hardware(
+        estimates=read_estimates(folder, Design.of(open_model(final).graph), partition),
+        host=host_nodes(partition_node, found.host_layers),
+        routes=trace_routes(partition_node, read_ports(final, partition), users_names, constants),
+        constants=constants.arrays,
+    )
 
 
 @dataclass
@@ -56,7 +82,8 @@ class Outcome:
     forecast: Forecast
     goal: Goal | None = None  # None for `explain`
     folder: Path | None = None
-    messages: list[Message] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     hardware: Hardware | None = None
     failure: str | None = None
     step_verifications: dict[str, Report] = field(default_factory=dict)
@@ -65,11 +92,15 @@ class Outcome:
     products: list[str] = field(default_factory=list)  # the subfolders that Vivado's steps have filled
 
     @property
-    def notes(self) -> list[str]:
-        """Warnings first."""
-        warnings = [f"Warning: {message.text}" for message in self.messages if message.is_warning]
-        others = [message.text for message in self.messages if not message.is_warning] + self.forecast.notes
-        return list(dict.fromkeys([*warnings, *(f"Note: {text}" for text in others)]))
+    def headline(self) -> str:
+        return self.forecast.headline if self.forecast.is_placed else "The build has ended before the hardware layers."
+
+    @property
+    def remarks(self) -> list[str]:
+        """The warnings and then the notes, as they are shown."""
+        warnings = [f"Warning: {text}" for text in self.warnings]
+        notes = [f"Note: {text}" for text in (*self.notes, *self.forecast.notes)]
+        return list(dict.fromkeys(warnings + notes))
 
     @property
     def _exceeded(self) -> list[str]:
@@ -100,63 +131,54 @@ class Outcome:
         return self.hardware.estimates.fps >= self.goal.fps
 
     @property
-    def verification_text(self) -> str:
-        """Its first line is the verdict."""
+    def is_right(self) -> bool | None:
+        """Whether the hardware computes what the user's file does. None if that is unknown or was not asked for."""
+        if self.verification is None or self.verification.unverified or self.is_approximate:
+            return None
+        return bool(self.verification)
+
+    @property
+    def verdict(self) -> list[str]:
+        """The result of the last verification in a line, and then its details."""
         report = self.verification
         if report is None:
-            return "not run"
+            return ["not run"]
         if not self.is_approximate or report.output_error is None:
-            return str(report)
+            return _lines_of(report)
         agreement = "" if report.top1_agreement is None else f", top-1 agreement {report.top1_agreement:.1%}"
-        return f"approximate, as asked for\n  output error {report.output_error:.2g} (relative RMS){agreement}"
+        return ["approximate, as asked for", f"output error {report.output_error:.2g} (relative RMS){agreement}"]
+
+    @property
+    def comparisons(self) -> dict[str, list[str]]:
+        """The result of each verification, by what it compared."""
+        results = {f"{step} against its input": _lines_of(report) for step, report in self.step_verifications.items()}
+        if self.verification is not None:
+            results["the hardware and the host's nodes against your model"] = self.verdict
+        return results
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON. What a failed build has not reached is None."""
+        """Give the JSON of a build. What a failed build has not reached is None."""
         assert self.goal is not None
-        fpga, hardware = self.goal.fpga, self.hardware
         return {
             "built": self.failure is None,
             "failure": self.failure,
             "folder": str(self.folder),
             "products": self.products,
-            "board": fpga.board,
-            "part": fpga.part,
+            "board": self.goal.fpga.board,
+            "part": self.goal.fpga.part,
             "clock_ns": self.goal.clock_ns,
             "target_fps": self.goal.fps,
-            "capacity": fpga.capacity,
+            "capacity": self.goal.fpga.capacity,
             "fits": self.fits,
-            "estimates": _estimates_dict(hardware.estimates) if hardware else None,
-            "host": [asdict(node) for node in hardware.host] if hardware else None,
-            "inputs": [s.to_dict() for s in hardware.streams if s.port.is_input] if hardware else None,
-            "outputs": [s.to_dict() for s in hardware.streams if not s.port.is_input] if hardware else None,
+            **(self.hardware.to_dict() if self.hardware else dict.fromkeys(("estimates", "host", "inputs", "outputs"))),
             "approximate": self.is_approximate,
             "verification": None if self.verification is None else self.verification.to_dict(),
             "step_verifications": {step: report.to_dict() for step, report in self.step_verifications.items()},
-            "warnings": [message.text for message in self.messages if message.is_warning],
-            "notes": [message.text for message in self.messages if not message.is_warning],
+            "warnings": self.warnings,
+            "notes": self.notes,
             "explanation": self.forecast.to_dict(),
         }
 
 
-def read_hardware(folder: Path, final: ModelWrapper, users: ModelWrapper, found: Forecast) -> Hardware:
-    """From a finished build of this model, whose inputs and outputs the parent model has by position."""
-    partition = load_model(folder / build_folder.PARTITION)
-    parent = open_model(load_model(folder / build_folder.PARENT_MODEL)).graph
-    hardware = next(node for node in parent if node.op_type == "StreamingDataflowPartition")
-    own = open_model(users).graph
-    pairs = [*zip(parent.outputs, own.outputs), *zip(parent.inputs, own.inputs)]
-    constants = Constants()
-    streams = trace_streams(hardware, read_ports(final, partition), {a: b.name or "" for a, b in pairs}, constants)
-    host = host_nodes(hardware, found.host_layers)
-    return Hardware(read_estimates(folder, final, partition), host, streams, constants.arrays)
-
-
-def _estimates_dict(estimates: Estimates) -> dict[str, Any]:
-    return {
-        "resources": estimates.resources,
-        "fps": estimates.fps,
-        "latency_ns": estimates.latency_ns,
-        "slowest_layer": asdict(estimates.slowest),
-        "layers": [asdict(layer) for layer in estimates.layers],
-        "left_out": LEFT_OUT,
-    }
+def _lines_of(report: Report) -> list[str]:
+    return [line.strip() for line in str(report).splitlines()]

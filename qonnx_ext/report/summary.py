@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from qonnx_ext.errors import printable
 from qonnx_ext.graph import build_folder
 from qonnx_ext.hardware.selection.reasons import Reason, listed
-from qonnx_ext.report.estimates import LEFT_OUT, Estimates
-from qonnx_ext.report.outcome import ADVICE_ON_SIZE, Goal, Hardware, Outcome
+from qonnx_ext.report import wording
+from qonnx_ext.report.estimates import Estimates
+from qonnx_ext.report.outcome import Goal, Hardware, Outcome
 
 MAX_LINES = 51  # with the lines of progress before it, under 60
 _WIDTH, _NAMES_SHOWN, _MAX_ENTRY_LINES = 110, 3, 10
@@ -19,7 +20,7 @@ _WIDTH, _NAMES_SHOWN, _MAX_ENTRY_LINES = 110, 3, 10
 
 @dataclass
 class _Section:
-    """Entries are dropped whole, from the end, so that no recipe is ever cut short."""
+    """A block of the summary. Where there is no room, entries are dropped whole, so that no recipe is cut short."""
 
     heading: list[str]
     entries: list[list[str]]
@@ -32,10 +33,11 @@ class _Section:
 
 
 def summarize_build(outcome: Outcome, command: str) -> str:
+    """Write the summary. `command` is the one that builds the folder again."""
     assert outcome.goal is not None and outcome.folder is not None
     goal, hardware = outcome.goal, outcome.hardware
     if outcome.failure is None:
-        heading = [f"Built {outcome.model} for {goal}.", outcome.forecast.headline]
+        heading = [f"Built {outcome.model} for {goal}.", outcome.headline]
     else:
         heading = [f"The build of {outcome.model} failed.", *_entry(outcome.failure)]
     sections = [_Section(heading, [])]
@@ -46,8 +48,8 @@ def summarize_build(outcome: Outcome, command: str) -> str:
         _reasons("Layers that stay on the host", outcome.forecast.host_layers),
     ]
     if hardware is not None:
-        sections.append(_streams(hardware))
-    sections.append(_Section([], [_entry(note, indent="") for note in outcome.notes]))
+        sections.append(_routes(hardware))
+    sections.append(_Section([], [_entry(note, indent="") for note in outcome.remarks]))
     sections.append(_Section(_ending(outcome, goal, outcome.folder, command), []))
     return "\n".join(map(printable, _fitted(sections)))
 
@@ -68,6 +70,7 @@ def _ending(outcome: Outcome, goal: Goal, folder: Path, command: str) -> list[st
 
 
 def _fitted(sections: list[_Section]) -> list[str]:
+    """Join the sections, and shorten the longest until they fit. One with a single entry is shortened last."""
     while True:
         lines = [line for section in sections if section.lines for line in ("", *section.lines)][1:]
         if len(lines) <= MAX_LINES or not any(section.entries for section in sections):
@@ -84,44 +87,27 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
             total = f"{capacity[name]:,}" if capacity else "unknown"
             share = f" ({used / capacity[name]:.0%})" if capacity and capacity[name] else ""
             amounts.append(f"{name} {used:,} of {total}{share}")
-    slowest = estimates.slowest
+    slowest, latency = estimates.slowest, wording.duration(estimates.latency_ns)
     aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}" if goal.fps else ""
-    verdict, *details = outcome.verification_text.splitlines()
+    verdict, *details = outcome.verdict
     lines = [
         f"Fits:     {outcome.fit_text}",
         f"          {', '.join(amounts)}",
-        *([f"          {ADVICE_ON_SIZE}"] if outcome.fits is False else []),
-        f"Speed:    {fps_text(estimates.fps)} fps{aim}; latency up to {duration_text(estimates.latency_ns)}",
+        *([f"          {wording.ADVICE_ON_SIZE}"] if outcome.fits is False else []),
+        f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency up to {latency}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
         f"Verified: {verdict}",
-        *(f"          {detail.strip()}" for detail in details[:_NAMES_SHOWN]),
-        *textwrap.wrap(left_out_text(estimates), _WIDTH),
+        *(f"          {detail}" for detail in details[:_NAMES_SHOWN]),
+        *textwrap.wrap(estimates.caveat, _WIDTH),
     ]
     return _Section(lines, [])
 
 
-def left_out_text(estimates: Estimates) -> str:
-    count = len(estimates.uncounted)
-    uncounted = f" FINN counts no resources at all for {count} of the {len(estimates.layers)} hardware layers."
-    return LEFT_OUT + uncounted if count else LEFT_OUT
-
-
-def fps_text(fps: float) -> str:
-    return f"{fps:,.0f}" if fps >= 100 else f"{fps:.3g}"
-
-
-def duration_text(nanoseconds: float) -> str:
-    return f"{nanoseconds / 1e6:,.1f} ms" if nanoseconds >= 1e6 else f"{nanoseconds / 1e3:.3g} us"
-
-
 def _host(hardware: Hardware) -> _Section:
-    groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    op_types: dict[tuple[str, str], list[str]] = defaultdict(list)  # by side and reason
     for node in sorted(hardware.host, key=lambda node: not node.is_before):
-        groups["before" if node.is_before else "after", node.why][node.op_type] += 1
-    entries = []
-    for (side, why), counts in groups.items():
-        kinds = ", ".join(kind if count == 1 else f"{count} {kind}" for kind, count in counts.items())
-        entries.append(_entry(f"{side + ':':8}{kinds}: {why}"))
+        op_types["before:" if node.is_before else "after:", node.why].append(node.op_type)
+    entries = [_entry(f"{side:8}{wording.counted(group)}: {why}") for (side, why), group in op_types.items()]
     return _Section(["On the host, before and after the hardware" if entries else "Nothing runs on the host."], entries)
 
 
@@ -136,16 +122,12 @@ def _reasons(heading: str, reasons: list[Reason]) -> _Section:
     return _Section([heading] if entries else [], entries)
 
 
-def recipe_premise(hardware: Hardware) -> str:
-    return "with x in float32" + (f' and c = np.load("{build_folder.HOST_CONSTANTS}")' if hardware.constants else "")
-
-
-def _streams(hardware: Hardware) -> _Section:
+def _routes(hardware: Hardware) -> _Section:
     entries = [
-        [f"  {stream.headline}", f"      # {stream.meaning_text}", *(f"      {line}" for line in stream.recipe)]
-        for stream in hardware.streams
+        [f"  {route.headline}", f"      # {route.meaning_text}", *(f"      {line}" for line in route.recipe)]
+        for route in hardware.routes
     ]
-    return _Section([f"Feeding and reading the hardware, {recipe_premise(hardware)}"], entries)
+    return _Section([f"Feeding and reading the hardware, {wording.recipe_premise(hardware)}"], entries)
 
 
 def _entry(text: str, indent: str = "  ") -> list[str]:

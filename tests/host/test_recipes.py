@@ -5,8 +5,8 @@ import pytest
 
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.values import shape_of
-from qonnx_ext.host.ports import Port, trace_streams
 from qonnx_ext.host.recipes import Constants
+from qonnx_ext.host.routes import DriverPort, trace_routes
 from tests.helpers.builder import QONNX, Graph, along, ints
 from tests.helpers.checks import ROUNDING_MODES, convert, run, samples
 from tests.helpers.following import follow
@@ -17,9 +17,9 @@ PER_CHANNEL = along([0.5, 0.03, 0.31], 1, 4)
 def traced(model):
     graph, constants = open_model(model).graph, Constants()
     hardware = next(node for node in graph if node.op_type == "Neg")
-    ports = [Port(0, is_input, "INT8", shape_of(hardware.outputs[0]), 1) for is_input in (True, False)]
+    ports = [DriverPort(0, is_input, "INT8", shape_of(hardware.outputs[0]), 1) for is_input in (True, False)]
     names = {value: value.name for value in (*graph.inputs, *graph.outputs)}
-    return trace_streams(hardware, ports, names, constants), constants.arrays
+    return trace_routes(hardware, ports, names, constants), constants.arrays
 
 
 def quantized_input(*quantizer, **options):

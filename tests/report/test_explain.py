@@ -8,8 +8,8 @@ import pytest
 from qonnx_ext.cli import main
 from qonnx_ext.graph.refusal import Cause
 from qonnx_ext.hardware.selection.reasons import Reason
-from qonnx_ext.report.drawing import draw
 from qonnx_ext.report.forecast import forecast
+from qonnx_ext.report.page import render_svg
 from qonnx_ext.targets import TARGETS, Options
 from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.paths import MODELS
@@ -126,7 +126,12 @@ def test_the_drawing_has_three_colours_and_keeps_names_as_text():
     model = around(lambda g, x: g.quant(g.op("Hardmax", x)))
     for node in model.graph.node:
         node.name = "<script>&\x00"
-    svg = ElementTree.fromstring(draw(forecast(model), "a<b"))
-    assert {element.tag.split("}")[1] for element in svg} == {"rect", "text", "path"}
-    assert len({element.get("fill") for element in list(svg)[8:] if element.tag.endswith("rect")}) == 3
-    assert sum((element.text or "").startswith("<script>&\\x00") for element in svg) == 7
+    elements = list(ElementTree.fromstring(render_svg(forecast(model), "a<b")).iter())
+    assert {element.tag.split("}")[1] for element in elements} == {"svg", "rect", "text", "line", "circle"}
+    assert len({element.get("fill") for element in elements if element.tag.endswith("circle")}) == 3
+    assert sum((element.text or "").startswith("<script>&\\x00") for element in elements) == 7
+
+
+def test_the_kind_of_a_node_is_its_place():
+    nodes = forecast(around(lambda g, x: g.quant(g.op("Softmax", x, axis=1)))).to_dict()["nodes"]
+    assert [node["kind"] for node in nodes] == ["host", *["hardware"] * 6]

@@ -14,13 +14,13 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op.registry import getCustomOp
 
 from qonnx_ext.graph.values import Shape, shape_of
-from qonnx_ext.hardware.layers import streams_of
-from qonnx_ext.host.recipes import Constants, Line, Linear, lines_of, number_text
+from qonnx_ext.hardware.nodes import streams_of
+from qonnx_ext.host.recipes import Constants, Linear, NumpyLine, lines_of, number_text
 from qonnx_ext.ops.arrays import shrink
 
 
 @dataclass(frozen=True)
-class Port:
+class DriverPort:
     """Where a stream enters or leaves the hardware."""
 
     index: int
@@ -34,10 +34,10 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Route:
     """The way between a port and one tensor on the host. A port whose results go two ways has two of these."""
 
-    port: Port
+    port: DriverPort
     tensor: str
     is_users: bool  # an input or output of the user's model. Otherwise a tensor inside the parent model
     layout: str
@@ -76,34 +76,37 @@ class Stream:
         }
 
 
-def read_ports(final: ModelWrapper, partition: ModelWrapper) -> list[Port]:
-    """In the order of the parent model. The index is the place in the final model, by which FINN numbers the ports."""
+def read_ports(final: ModelWrapper, partition: ModelWrapper) -> list[DriverPort]:
+    """Ask FINN's layers for the ports, in the order of the parent model. FINN numbers them as in the final model."""
     inputs, outputs = ([value.name for value in values] for values in (final.graph.input, final.graph.output))
     ports = []
-    for name in (value.name for value in partition.graph.input):
-        node = final.find_consumer(name)
-        layer, position = getCustomOp(node), list(node.input).index(name)
-        datatype, lanes = layer.get_input_datatype(position), layer.get_folded_input_shape(position)[-1]
-        ports.append(Port(inputs.index(name), True, datatype.name, tuple(partition.get_tensor_shape(name)), int(lanes)))
-    for name in (value.name for value in partition.graph.output):
-        node = final.find_producer(name)
-        layer, position = getCustomOp(node), list(node.output).index(name)
-        datatype, lanes = layer.get_output_datatype(position), layer.get_folded_output_shape(position)[-1]
-        shape = tuple(partition.get_tensor_shape(name))
-        ports.append(Port(outputs.index(name), False, datatype.name, shape, int(lanes)))
+    for name in (value.name for value in (*partition.graph.input, *partition.graph.output)):
+        if is_input := name in inputs:
+            node = final.find_consumer(name)
+            layer, position = getCustomOp(node), list(node.input).index(name)
+            datatype, folded_shape = layer.get_input_datatype(position), layer.get_folded_input_shape(position)
+        else:
+            node = final.find_producer(name)
+            layer, position = getCustomOp(node), list(node.output).index(name)
+            datatype, folded_shape = layer.get_output_datatype(position), layer.get_folded_output_shape(position)
+        index, shape = (inputs if is_input else outputs).index(name), tuple(partition.get_tensor_shape(name))
+        ports.append(DriverPort(index, is_input, datatype.name, shape, int(folded_shape[-1])))
     return ports
 
 
-def trace_streams(
-    hardware: ir.Node, ports: list[Port], users_names: dict[ir.Value, str], constants: Constants
-) -> list[Stream]:
-    """`hardware` is the parent model's node for the partition, with a port for each input and then each output."""
-    streams = []
+def trace_routes(
+    hardware: ir.Node, ports: list[DriverPort], users_names: dict[ir.Value, str], constants: Constants
+) -> list[Route]:
+    """Follow each port through the host's nodes, to the user's tensor or as far as there are recipes.
+
+    `hardware` is the parent model's node for the partition, with a port for each input and then each output.
+    """
+    routes = []
     for port, value in zip(ports, (*hardware.inputs, *hardware.outputs)):
         assert value is not None
         for end, lines in [_way_in(value, constants)] if port.is_input else _ways_out(value, constants):
             linear = list(itertools.takewhile(lambda line: line.move or line.linear, lines))
-            stream = Stream(
+            route = Route(
                 port=port,
                 tensor=users_names.get(end, end.name or ""),
                 is_users=end in users_names,
@@ -112,19 +115,21 @@ def trace_streams(
                 is_rounded=not port.is_input and any(line.rounds for line in linear),
                 recipe=[f"x = {line.code}" for line in lines],
             )
-            streams.append(stream)
-    return streams
+            routes.append(route)
+    return routes
 
 
-def _way_in(value: ir.Value, constants: Constants) -> tuple[ir.Value, list[Line]]:
-    lines: list[Line] = []
+def _way_in(value: ir.Value, constants: Constants) -> tuple[ir.Value, list[NumpyLine]]:
+    """Walk back from an input of the hardware. Return the tensor at which that ends, and the lines from there."""
+    lines: list[NumpyLine] = []
     while (node := value.producer()) is not None and (more := lines_of(node, constants)) is not None:
-        lines[:0], value = more, streams_of(node)[0]
+        lines, value = more + lines, streams_of(node)[0]
     return value, lines
 
 
-def _ways_out(start: ir.Value, constants: Constants) -> Iterator[tuple[ir.Value, list[Line]]]:
-    pending: list[tuple[ir.Value, list[Line]]] = [(start, [])]
+def _ways_out(start: ir.Value, constants: Constants) -> Iterator[tuple[ir.Value, list[NumpyLine]]]:
+    """Walk on from an output of the hardware. Give each tensor at which that ends, and the lines to it."""
+    pending: list[tuple[ir.Value, list[NumpyLine]]] = [(start, [])]
     while pending:
         value, lines = pending.pop(0)
         readers = {reader: lines_of(reader, constants) for reader, _ in value.uses()}
@@ -133,8 +138,8 @@ def _ways_out(start: ir.Value, constants: Constants) -> Iterator[tuple[ir.Value,
         pending += [(reader.outputs[0], lines + more) for reader, more in readers.items() if more is not None]
 
 
-def _layout(lines: list[Line], start: Shape, is_input: bool) -> str:
-    """The order of the stream's values, compared with that of the host's tensor."""
+def _layout(lines: list[NumpyLine], start: Shape, is_input: bool) -> str:
+    """Name the order of the stream's values, compared with that of the host's tensor."""
     before = after = np.arange(math.prod(start)).reshape(start)
     for line in lines:
         after = line.move(after) if line.move else after
@@ -146,7 +151,8 @@ def _layout(lines: list[Line], start: Shape, is_input: bool) -> str:
     return "in the tensor's order" if np.array_equal(host.ravel(), stream.ravel()) else "reordered"
 
 
-def _meaning_of_input(lines: list[Line], start: Shape) -> Linear | None:
+def _meaning_of_input(lines: list[NumpyLine], start: Shape) -> Linear | None:
+    """Invert the lines, to tell which float each integer stands for. Give None if one is not linear."""
     factor, addend = np.ones(start), np.zeros(start)  # from the host's tensor to x
     for line in lines:
         if line.move:
@@ -158,8 +164,8 @@ def _meaning_of_input(lines: list[Line], start: Shape) -> Linear | None:
     return _shrunk(1 / factor, -addend / factor) if factor.all() else None
 
 
-def _meaning_of_output(lines: list[Line], port: Port) -> Linear:
-    """For the lines before the first function that is not linear. Behind a Softmax, the floats are its logits."""
+def _meaning_of_output(lines: list[NumpyLine], port: DriverPort) -> Linear:
+    """Merge the lines before the first function that is not linear. Before a Softmax, the floats are its logits."""
     factor, addend = np.ones(port.shape), np.zeros(port.shape)
     positions = np.arange(factor.size).reshape(port.shape)
     for line in lines:
@@ -167,8 +173,8 @@ def _meaning_of_output(lines: list[Line], port: Port) -> Linear:
             factor, addend, positions = map(line.move, (factor, addend, positions))
         elif line.linear:
             factor, addend = factor * line.linear.factor, addend * line.linear.factor + line.linear.addend
-    back = positions.ravel().argsort().reshape(port.shape)
-    return _shrunk(factor.ravel()[back], addend.ravel()[back])
+    stream_order = positions.ravel().argsort().reshape(port.shape)
+    return _shrunk(factor.ravel()[stream_order], addend.ravel()[stream_order])
 
 
 def _shrunk(factor: np.ndarray, addend: np.ndarray) -> Linear:
