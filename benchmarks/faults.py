@@ -71,7 +71,7 @@ def planted(model: ModelWrapper, fault: str, random: np.random.Generator) -> tup
 
 def outputs(model: ModelWrapper, samples: list[list[np.ndarray]]) -> list[np.ndarray]:
     program = Program(model)
-    return [np.stack(column) for column in zip(*map(program.outputs_for, samples))]
+    return [np.stack(column) for column in zip(*(program.run(sample).outputs for sample in samples))]
 
 
 def changes_an_output(faulty: ModelWrapper, samples: list[list[np.ndarray]], right: list[np.ndarray]) -> bool:
@@ -80,7 +80,7 @@ def changes_an_output(faulty: ModelWrapper, samples: list[list[np.ndarray]], rig
     return any(
         np.abs(column[index] - found).max() > 1e-5 * np.abs(column).max()
         for index, sample in enumerate(samples)
-        for column, found in zip(columns, program.outputs_for(sample))
+        for column, found in zip(columns, program.run(sample).outputs)
     )
 
 

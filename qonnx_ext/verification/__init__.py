@@ -1,7 +1,17 @@
-"""Whether two models compute the same and, if not, where they part. Nothing here imports a pass."""
+"""Tells whether two models compute the same and, if not, where they part. It shares no arithmetic with the converter.
+
+equivalence         reaches the verdict, on user_samples or made_samples
+  graph_checks      inputs, outputs, node order and declared shapes
+  comparison        runs both models side by side
+    pairing         which of the quantized_tensors of one model is which of the other
+    noise           how far float rounding may have moved a value, from each node's rounding_errors
+  location          the first wrong node
+program             runs one model by the kernels, under datatype_checks
+"""
 
 from __future__ import annotations
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -11,11 +21,14 @@ from qonnx.transformation.base import Transformation
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.files import PathLike, load_model
 from qonnx_ext.verification.builds import walk_build
-from qonnx_ext.verification.equivalence import Options, compare
-from qonnx_ext.verification.report import Report, VerificationError
+from qonnx_ext.verification.equivalence import Effort, Prepared, Settings, compare
 from qonnx_ext.verification.user_samples import Inputs
+from qonnx_ext.verification.verdict import Report, VerificationError
 
-__all__ = ["Report", "VerificationError", "Verified", "verify", "verify_rewrite", "verify_step"]
+__all__ = ["Report", "StepVerifier", "VerificationError", "Verified", "verify", "verify_rewrite", "verify_step"]
+
+_EFFORT_FOR_A_STEP = Effort(work=12_000, fewest=2, most=32)
+_REMEMBERED_ELEMENTS = 2**25  # in the constants and traces of one model
 
 
 def verify(
@@ -31,29 +44,54 @@ def verify(
     `inputs` is an array, a dict of arrays by input name, or an .npy or .npz file, with one sample or many. Without
     it, samples are made from `seed`: as many as `samples`, or a number that suits the size of the models.
     """
-    reference, options = load_model(before), Options(inputs, seed, samples)
+    reference, settings = load_model(before), Settings(inputs, seed, samples)
     if not isinstance(after, ModelWrapper) and os.path.isdir(after):  # noqa: PTH112, Path.is_dir may raise
-        return walk_build(Path(after), lambda model: compare(reference, model, options))
-    return compare(reference, load_model(after), options)
-
-
-def verify_step(before: ModelWrapper, after: ModelWrapper, samples: int | None = None) -> Report:
-    """As `verify_rewrite`, but with fewer samples unless their number is given, since a build verifies each step."""
-    options = Options(samples=samples, work=12_000, fewest_samples=2, most_samples=32, by_position=True)
-    return _verify_own(before, after, options)
+        return walk_build(Path(after), lambda model: compare(reference, model, settings))
+    return compare(reference, load_model(after), settings)
 
 
 def verify_rewrite(before: ModelWrapper, after: ModelWrapper) -> Report:
-    """For our own results, whose tensors may be renamed: inputs and outputs pair up by position.
+    """Verify a result of our own, whose tensors may be renamed, so that inputs and outputs pair up by position."""
+    return _verify_own(before, after, Settings(by_position=True))
 
-    A first model that cannot be run says nothing against the second, so the report is then `unverified`.
+
+def verify_step(before: ModelWrapper, after: ModelWrapper, samples: int | None = None) -> Report:
+    """Verify a single step of a build."""
+    return StepVerifier(samples).verify(before, after)
+
+
+class StepVerifier:
+    """Verifies the steps of one build, and prepares and runs each model only once.
+
+    It remembers the latest result, which is the next step's reference, and the first reference,
+    against which the hardware is held in the end. Models are known by a hash of their content, so
+    one that was edited in between is prepared afresh.
     """
-    return _verify_own(before, after, Options(by_position=True))
+
+    def __init__(self, samples: int | None = None) -> None:
+        self._settings = Settings(samples=samples, effort=_EFFORT_FOR_A_STEP, by_position=True)
+        self._first_key: bytes | None = None
+        self._remembered: dict[bytes, Prepared] = {}
+
+    def verify(self, before: ModelWrapper, after: ModelWrapper) -> Report:
+        """Do as `verify_rewrite`, but on fewer samples unless their number was given."""
+        before_key, after_key = (hashlib.sha256(model.model.SerializeToString()).digest() for model in (before, after))
+        self._first_key = self._first_key or before_key
+        reference, result = self._remembered.get(before_key, Prepared()), Prepared()
+        self._remembered = {key: kept for key, kept in self._remembered.items() if key == self._first_key}
+        report = _verify_own(before, after, self._settings, (reference, result))
+        for key, prepared in ((before_key, reference), (after_key, result)):
+            if report and key in (self._first_key, after_key) and prepared.elements <= _REMEMBERED_ELEMENTS:
+                self._remembered.setdefault(key, prepared)
+        return report
 
 
-def _verify_own(before: ModelWrapper, after: ModelWrapper, options: Options) -> Report:
+def _verify_own(
+    before: ModelWrapper, after: ModelWrapper, settings: Settings, prepared: tuple[Prepared, Prepared] | None = None
+) -> Report:
+    """Compare, but give no verdict if the first model cannot be run, which says nothing against the second."""
     try:
-        return compare(before, after, options)
+        return compare(before, after, settings, prepared)
     except ModelError as error:
         return Report(unverified=str(error))
 

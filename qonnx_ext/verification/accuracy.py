@@ -1,4 +1,4 @@
-"""How far the outputs of two models are apart when each runs freely from the inputs."""
+"""Measures how far the outputs of two models are apart when each runs freely from the inputs."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 from qonnx_ext.verification.comparison import are_equal
 
 
-class Accuracy:
-    """Sums over the samples that it is given."""
+class OutputFigures:
+    """Sums up the output error and the top-1 agreement over the samples that it is given."""
 
     def __init__(self) -> None:
         self._squared_error = self._squared_signal = 0.0
         self._samples = self._rows = self._rows_agreeing = 0
 
     def add(self, wanted: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> None:
-        """The outputs of the first and of the second model on one sample."""
+        """Add the outputs of the first and of the second model on one sample."""
         self._samples += 1
         for want, have in zip(wanted, found):
             if want.shape != have.shape or "O" in (want.dtype.kind, have.dtype.kind):
@@ -47,6 +47,6 @@ class Accuracy:
 
 
 def _holds_class_scores(output: np.ndarray) -> bool:
-    """A batch of rows with two or more scores each, in any shape such as [N, C] or [N, C, 1, 1]."""
+    """Recognise a batch of rows with two or more scores each, in any shape such as [N, C] or [N, C, 1, 1]."""
     is_numeric = output.size > 0 and output.dtype.kind in "fiu"
     return is_numeric and [size > 1 for size in output.shape[1:]].count(True) == 1

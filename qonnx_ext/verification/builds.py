@@ -1,62 +1,71 @@
-"""Walking the intermediate models of a FINN build."""
+"""Reads the intermediate models of a FINN build, and finds the first that is wrong."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
 
-import onnx
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import ModelError
+from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.graph.regions import splice
-from qonnx_ext.verification.report import Report
+from qonnx_ext.verification.verdict import Report
 
 _PARTITIONING = "step_create_dataflow_partition"
-_STOCK_ORDER = ("qonnx_to_finn", "tidy_up", "streamline", "convert_to_hw", "minimize_bit_width_initial")
+_STOCK_STEPS = (
+    "step_qonnx_to_finn",
+    "step_tidy_up",
+    "step_streamline",
+    "step_convert_to_hw",
+    "step_minimize_bit_width_initial",
+    _PARTITIONING,
+)
 
 
 def walk_build(folder: Path, check: Callable[[ModelWrapper], Report]) -> Report:
     """Check each step's model up to the partitioning. Later ones need a simulator to run."""
-    models = folder / "intermediate_models" if (folder / "intermediate_models").is_dir() else folder
-    report = None
-    for step in _steps(models):
-        report = check(load_step(models, step))
+    if not (steps := _steps(folder)):
+        raise ModelError(f"{str(folder)!r} is a folder without the intermediate models of a FINN build")
+    for step in steps:
+        report = check(load_step(folder, step))
         report.step = step
         if not report:
             break
-    if report is None:
-        raise ModelError(f"{str(folder)!r} is a folder without the intermediate models of a FINN build")
     return report
 
 
-def load_step(models: Path, step: str = _PARTITIONING) -> ModelWrapper:
-    """The whole network after a step, with the host's nodes and the partition's layers in one graph."""
-    model = load_model(models / ("dataflow_parent.onnx" if step == _PARTITIONING else f"{step}.onnx"))
-    _inline_partitions(model.graph, models)
+def load_step(folder: Path, step: str = _PARTITIONING) -> ModelWrapper:
+    """Load the whole network after a step, with the host's nodes and the partition's layers in one graph."""
+    name = build_folder.PARENT_MODEL if step == _PARTITIONING else build_folder.model_after(step)
+    model = load_model(_path(folder, name))
+    for index, node in reversed(list(enumerate(model.graph.node))):
+        if node.op_type == "StreamingDataflowPartition":
+            # FINN records an absolute path, which leads astray once the folder is moved or copied.
+            recorded = next((found.s.decode() for found in node.attribute if found.name == "model"), "")
+            partition = load_model(_path(folder, build_folder.PARTITIONS) / Path(recorded).name)
+            splice(model.graph, index, partition.graph)
     return model
 
 
-def _steps(models: Path) -> list[str]:
-    """FINN's own steps in their order, with custom ones put in by the time at which they were written."""
+def _path(folder: Path, name: str) -> Path:
+    """Locate an intermediate file, given the build folder or its folder of intermediate models."""
+    if (folder / build_folder.INTERMEDIATE_MODELS).is_dir():
+        return folder / name
+    return folder / Path(name).relative_to(build_folder.INTERMEDIATE_MODELS)
+
+
+def _steps(folder: Path) -> list[str]:
+    """List FINN's own steps in their order, with custom ones put in by the time at which they were written."""
+    parent_model = _path(folder, build_folder.PARENT_MODEL)
     written = {
         path.stem: path.stat().st_mtime_ns
-        for path in models.glob("*.onnx")
-        if path.is_file() and path.stem != "dataflow_parent" and not path.stem.startswith("verify_")
+        for path in parent_model.parent.glob("*.onnx")
+        if path.is_file() and path != parent_model and not path.stem.startswith("verify_")
     }
-    stock = [step for step in (*(f"step_{name}" for name in _STOCK_ORDER), _PARTITIONING) if step in written]
-    steps = list(stock)
-    for step in sorted(set(written) - set(stock), key=lambda name: (written[name], name)):
-        later = next((other for other in stock if written[other] > written[step]), None)
-        steps.insert(len(steps) if later is None else steps.index(later), step)
+    steps = [step for step in _STOCK_STEPS if step in written]
+    for custom in sorted(written.keys() - set(steps), key=lambda name: (written[name], name)):
+        later = (index for index, step in enumerate(steps) if step in _STOCK_STEPS and written[step] > written[custom])
+        steps.insert(next(later, len(steps)), custom)
     return steps[: steps.index(_PARTITIONING) + 1] if _PARTITIONING in steps else steps
-
-
-def _inline_partitions(graph: onnx.GraphProto, models: Path) -> None:
-    """So that a fault is located inside the partition. Its file is looked for in this folder, which may have moved."""
-    for index in reversed([i for i, node in enumerate(graph.node) if node.op_type == "StreamingDataflowPartition"]):
-        node = graph.node[index]
-        recorded = next((found.s.decode() for found in node.attribute if found.name == "model"), "")
-        child = load_model(models / "supported_op_partitions" / Path(recorded).name).graph
-        splice(graph, index, child)

@@ -1,54 +1,98 @@
-"""The verdict on two models."""
+"""Reaches the verdict on two models: chooses the samples, runs them, and writes the report."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
 
 import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.runner import collector_paused
 from qonnx_ext.graph.values import static_shape
-from qonnx_ext.verification import structure
-from qonnx_ext.verification.accuracy import Accuracy
-from qonnx_ext.verification.comparison import Comparison, Run, Sample
-from qonnx_ext.verification.failures import BrokenResultError, UnverifiableError, blaming_second_model
+from qonnx_ext.verification import graph_checks
+from qonnx_ext.verification.accuracy import OutputFigures
+from qonnx_ext.verification.comparison import Comparison, Run
 from qonnx_ext.verification.location import locate
 from qonnx_ext.verification.made_samples import SampleMaker
-from qonnx_ext.verification.program import Program, input_shapes
-from qonnx_ext.verification.progress import Progress
-from qonnx_ext.verification.report import Report
+from qonnx_ext.verification.program import Program, Sample, Trace, input_shapes
 from qonnx_ext.verification.user_samples import Inputs, read_samples
+from qonnx_ext.verification.verdict import BrokenResultError, Report, UnverifiableError, blaming_second_model
 
-_ALIGNING_SAMPLES = 8
-_ALIGNING_ELEMENTS = 2**23  # of the first model, held at once
+_PAIRING_SAMPLES = 8
+_PAIRING_ELEMENTS = 2**23  # of the first model, held at once
 _SAMPLES_AFTER_A_FAULT = 16  # they only refine the output error
+_QUIET_SECONDS = 1
+_SECONDS_PER_UPDATE = 0.25
 
 
 @dataclass(frozen=True)
-class Options:
+class Effort:
+    """How many samples are made: as many as this much `Program.work` pays for, within bounds."""
+
+    work: int = 40_000
+    fewest: int = 4
+    most: int = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a comparison runs on."""
+
     inputs: Inputs | None = None
     seed: int = 0
     samples: int | None = None
-    work: int = 40_000  # without `samples`, as many run as this `Program.work` pays for, within these bounds
-    fewest_samples: int = 4
-    most_samples: int = 256
+    effort: Effort = field(default_factory=Effort)
     by_position: bool = False  # whether inputs and outputs pair up by position even where their names match
 
 
-def compare(before: ModelWrapper, after: ModelWrapper, options: Options) -> Report:
-    """Raises ModelError if the first model or the data is bad. A bad second model is not equivalent."""
-    if options.samples is not None and options.samples < 1:
-        raise ModelError(f"the number of samples must be positive, not {options.samples}")
-    if options.seed < 0:
-        raise ModelError(f"the seed must not be negative, as {options.seed} is")
+@dataclass
+class Prepared:
+    """What a comparison has worked out about one model, which a later comparison can start from."""
+
+    program: Program | None = None
+    maker: SampleMaker | None = None
+    traces: list[Trace] = field(default_factory=list)  # on samples from the maker
+
+    @property
+    def elements(self) -> int:
+        """Count the numbers that it holds."""
+        tensors = [self.program.constants if self.program else {}, *(trace.stored for trace in self.traces)]
+        return sum(data.size for held in tensors for data in held.values())
+
+
+def compare(
+    before: ModelWrapper, after: ModelWrapper, settings: Settings, prepared: tuple[Prepared, Prepared] | None = None
+) -> Report:
+    """Compare two models, and fill in what is `prepared` of each.
+
+    A bad first model or bad data raises ModelError. A bad second model is not equivalent.
+    """
+    if settings.samples is not None and settings.samples < 1:
+        raise ModelError(f"the number of samples must be positive, not {settings.samples}")
+    if settings.seed < 0:
+        raise ModelError(f"the seed must not be negative, as {settings.seed} is")
+    first, second = prepared or (Prepared(), Prepared())
     try:
-        with np.errstate(all="ignore"), Progress() as progress:
-            return _compare(before, after, options, progress)
+        with np.errstate(all="ignore"), closing(_Progress()) as progress:
+            with collector_paused():
+                first.program = first.program or Program(before, input_shapes(after))
+                with blaming_second_model():
+                    second.program = Program(after, [static_shape(value) for value in first.program.inputs])
+            first.program.reset()
+            report = graph_checks.match_interfaces(first.program, second.program, settings.by_position)
+            if not report.problems:
+                comparison = Comparison(first.program, second.program, progress.update)
+                _Trial(comparison, settings, progress, report).run(first, second)
+                graph_checks.check_declarations((before, first.program), (after, second.program), report)
+            return report
     except BrokenResultError as error:
         return Report(problems=[str(error)])
     except UnverifiableError as error:
@@ -57,143 +101,123 @@ def compare(before: ModelWrapper, after: ModelWrapper, options: Options) -> Repo
         return Report(unverified="a run of the models does not fit in memory")
 
 
-def _compare(before: ModelWrapper, after: ModelWrapper, options: Options, progress: Progress) -> Report:
-    report = Report()
-    reference = Program(before, input_shapes(after))
-    with blaming_second_model():
-        result = Program(after, [static_shape(value) for value in reference.inputs])
-    structure.pair_interfaces(reference, result, options.by_position, report)
-    if report.problems:
-        return report
-    _Trial(Comparison(reference, result, progress.update), options, progress, report).run()
-    checks = [
-        (structure.disorder(before), structure.disorder(after)),
-        (structure.wrong_shapes(reference), structure.wrong_shapes(result)),
-        (structure.false_annotations(reference), structure.false_annotations(result)),
-    ]
-    for inherited, found in checks:
-        # A kind of fault that the first model has too is not held against the second.
-        (report.warnings if inherited else report.problems).extend(found[:3])
-    if report.problems:
-        report.unverified = None
-    return report
-
-
 class _Trial:
     """Runs the samples, and writes what they show into the report."""
 
-    def __init__(self, comparison: Comparison, options: Options, progress: Progress, report: Report) -> None:
-        self._comparison, self._options, self._progress, self._report = comparison, options, progress, report
+    def __init__(self, comparison: Comparison, settings: Settings, progress: _Progress, report: Report) -> None:
+        self._comparison, self._settings, self._progress, self._report = comparison, settings, progress, report
         self._before, self._after = comparison.before, comparison.after
-        self._given = None
-        if options.inputs is not None:
+        self._figures = OutputFigures()
+        self._pairing_runs: list[Run] = []
+        self._free_traces: list[Trace] = []  # of the second model, on the samples of those runs
+
+    def run(self, first: Prepared, second: Prepared) -> None:
+        settings, given = self._settings, None
+        if settings.inputs is not None:
             other_names = [value.name for value in self._after.inputs]
-            self._given = read_samples(options.inputs, self._before.inputs, other_names)[: options.samples]
-        self._make = SampleMaker(self._before, options.seed)
-        self._accuracy = Accuracy()
-        self._aligning: list[Run] = []
-
-    def run(self) -> None:
-        # Sites are recognised on made samples even where the user's decide, since those may be few or alike.
-        self._before.work = self._after.work = 0
-        tried = self._align()
-        if self._aligning and (faults := structure.unlike_outputs(self._aligning[0].before, self._aligning[0].after)):
-            self._report.problems += faults
+            given = read_samples(settings.inputs, self._before.inputs, other_names)[: settings.samples]
+        self._maker = first.maker = second.maker = first.maker or SampleMaker(self._before, settings.seed)
+        # Tensors are paired on made samples even where the user's decide, since those may be few or alike.
+        tried, work_per_sample = self._pair(first.traces)
+        first.traces, second.traces = [run.before for run in self._pairing_runs], self._free_traces
+        if self._pairing_runs:
+            self._report.problems += graph_checks.unlike_outputs(first.traces[0], self._pairing_runs[0].after)
+        if self._report.problems:
             return
-        if self._given is not None:
-            count, done, samples = len(self._given), [], iter(self._given)
+        if given is not None:
+            count, ready, samples, tried = len(given), iter(list[Run]()), iter(given), 0
         else:
-            count, done = self._options.samples or self._affordable_samples(tried), self._aligning
-            samples = (self._make() for _ in range(count - tried))
-        ready = iter(done[:count])
-        self._judge(itertools.chain(ready, self._runs(samples, range(0 if self._given else tried, count))), count)
-        self._measure_rest(itertools.chain((run.sample for run in ready), samples))
-        self._report.output_error = self._accuracy.output_error
-        self._report.top1_agreement = self._accuracy.top1_agreement
+            affordable = np.clip(settings.effort.work / work_per_sample, settings.effort.fewest, settings.effort.most)
+            count = settings.samples or max(int(affordable), tried)
+            ready, samples = iter(self._pairing_runs[:count]), (self._maker() for _ in range(count - tried))
+        self._judge(itertools.chain(ready, self._runs(samples, range(tried, count))), count)
+        self._measure_rest(itertools.chain((run.before.sample for run in ready), samples))
+        self._report.output_error = self._figures.output_error
+        self._report.top1_agreement = self._figures.top1_agreement
 
-    def _align(self) -> int:
-        """Returns the number of samples that it took."""
-        started = [self._comparison.start(self._make())]
-        elements = sum(math.prod(self._before.shapes.get(value, ())) for value in self._before.varying)
-        held = min(_ALIGNING_SAMPLES, _ALIGNING_ELEMENTS // (elements + 1))
-        while len(started) < held or not (any(started) or len(started) >= _ALIGNING_SAMPLES):
-            started.append(self._comparison.start(self._make()))
-        self._aligning = [run for run in started if run is not None]
-        self._comparison.finish(self._aligning)
-        return len(started)
+    def _pair(self, known: list[Trace]) -> tuple[int, float]:
+        """Pair the quantized tensors on the first samples. Return their number, and the work for each."""
+        before, after = self._before, self._after
+        before.work, after.work = len(known) * before.work_per_run, 0
+        started = [self._comparison.start(sample) for sample in known] or [self._comparison.start(self._maker())]
+        elements = sum(math.prod(before.shapes.get(value, ())) for value in before.varying)
+        affordable = min(_PAIRING_SAMPLES, _PAIRING_ELEMENTS // (elements + 1))
+        while len(started) < (affordable if any(started) else _PAIRING_SAMPLES):
+            started.append(self._comparison.start(self._maker()))
+        self._pairing_runs = [run for run in started if run is not None]
+        self._comparison.finish(self._pairing_runs)
+        return len(started), (1 + before.work + after.work) / len(started)
 
     def _runs(self, samples: Iterable[Sample], numbers: range) -> Iterator[Run]:
-        """Those on which the first model gives NaN are left out."""
+        """Run the samples one by one, and leave out those on which the first model gives NaN."""
         for number, sample in zip(numbers, samples):
             self._progress.activity = f"sample {number + 1} of {numbers.stop}"
-            if (run := self._comparison.start(sample)) is not None:
-                self._comparison.finish([run])
-                yield run
-            del run  # or it would be held while the next one is made
+            yield from filter(None, [self._comparison.run(sample)])
 
     def _judge(self, runs: Iterator[Run], count: int) -> None:
+        """Go through the runs up to the first with a wrong output."""
         report, comparison = self._report, self._comparison
         outputs_seen: Counter[int] = Counter()
-        held: list[Run] = []
-        hidden_fault = None
+        first_runs: list[Run] = []
+        hidden_fault = None  # a run with wrong levels, but right outputs
         for run in runs:
             run = comparison.second_opinion(run) if run.wrong_outputs else run
             report.samples += 1
             report.noise_flips += run.noise_flips
-            self._measure(run)
-            outputs_seen[_fingerprint(run)] += 1
+            free_trace = self._measure(run)
+            outputs_seen[_fingerprint(run.before.outputs)] += 1
             if run.wrong_outputs:
-                self._report_fault(run)
-                return
-            held += [run][: max(1, len(self._aligning)) - len(held)]
-            hidden_fault = hidden_fault or (run if run.wrong_sites else None)
-            del run
+                return self._report_fault(run)
+            if len(first_runs) < max(1, len(self._pairing_runs)):
+                first_runs.append(run)
+                self._free_traces.append(free_trace)
+            hidden_fault = hidden_fault or (run if run.wrong_levels else None)
+            del run, free_trace  # or they would be held while the next are made
         if not report.samples:
             raise UnverifiableError("the first model gives NaN for every sample")
-        if hidden_fault is not None and not comparison.links.keys().isdisjoint(hidden_fault.wrong_sites):
-            self._pursue(hidden_fault, 2 * count if self._given is None else 0)
-        if cause := comparison.before_doubts.cause([run.before_noise for run in held]):
-            report.unverified = f"in the first model, {cause}"
-        elif cause := comparison.after_doubts.cause([run.after_noise for run in held]):
-            report.unverified = f"in the second model, {cause}"
+        if hidden_fault is not None and not comparison.pairings.keys().isdisjoint(hidden_fault.wrong_levels):
+            self._pursue(hidden_fault, tries=2 * count if self._settings.inputs is None else 0)
+        if objection := comparison.wide_before.objection([run.before_noise for run in first_runs]):
+            report.unverified = f"in the first model, {objection}"
+        elif objection := comparison.wide_after.objection([run.after_noise for run in first_runs]):
+            report.unverified = f"in the second model, {objection}"
         if report.samples < count:
             report.warnings.append(f"{count - report.samples} samples were left out, since the first model gives NaN")
         if report.samples >= 4 and max(outputs_seen.values()) > 0.9 * report.samples:
             report.warnings.append("the outputs hardly depend on the samples, so this shows little; give real inputs")
 
-    def _measure(self, run: Run) -> None:
-        found = self._after.outputs_for(run.sample) if run.noise_flips else run.after.outputs
-        self._accuracy.add(run.before.outputs, found)
+    def _measure(self, run: Run) -> Trace:
+        """Add a run to the figures. Return the second model's trace with no flip undone."""
+        free_trace = self._after.run(run.before.sample) if run.noise_flips else run.after
+        self._figures.add(run.before.outputs, free_trace.outputs)
+        return free_trace
 
     def _measure_rest(self, samples: Iterable[Sample]) -> None:
-        """Those that a fault has left over."""
-        is_asked_for = self._given is not None or self._options.samples is not None
+        """Add the samples that a fault has left over to the figures."""
+        is_asked_for = self._settings.inputs is not None or self._settings.samples is not None
         self._progress.activity = "output error"
         for sample in itertools.islice(samples, None if is_asked_for else _SAMPLES_AFTER_A_FAULT):
-            self._progress.update()
-            wanted = self._before.outputs_for(sample)
+            wanted = self._before.run(sample, self._progress.update).outputs
             if not any(data.dtype.kind == "f" and np.isnan(data).any() for data in wanted):
                 with blaming_second_model():
-                    self._accuracy.add(wanted, self._after.outputs_for(sample))
+                    self._figures.add(wanted, self._after.run(sample).outputs)
 
     def _pursue(self, run: Run, tries: int) -> None:
-        """A site differs, but no output yet. Wander among the samples on which it differs."""
+        """Wander among the samples on which levels differ, in search of one on which an output does."""
 
         def nearby() -> Iterator[Sample]:
             while True:
-                yield self._make.near(list(run.sample))
+                yield self._maker.near(run.before.sample)
 
         for attempt in self._runs(nearby(), range(tries)):
             if attempt.wrong_outputs:
-                attempt = self._comparison.second_opinion(attempt)
-                if not attempt.wrong_outputs:  # the difference was that of a wrong link
-                    return
-                self._measure(attempt)
-                self._report_fault(attempt)
+                if self._comparison.second_opinion(attempt) is attempt:  # else a wrong pairing made the difference
+                    self._measure(attempt)
+                    self._report_fault(attempt)
                 return
-            run = attempt if attempt.wrong_sites else run
-        found = locate(self._comparison, run, self._aligning)
-        self._report.warnings.append(f"no sample carried this difference to an output: {found}")
+            run = attempt if attempt.wrong_levels else run
+        divergence = locate(self._comparison, run, self._pairing_runs)
+        self._report.warnings.append(f"no sample carried this difference to an output: {divergence}")
 
     def _report_fault(self, run: Run) -> None:
         report = self._report
@@ -201,14 +225,31 @@ class _Trial:
             if (wrong := run.wrong_outputs.get(output)) is not None:
                 errors = f"{100 * wrong.share:.3g}% of its values, by up to {wrong.largest:.3g}"
                 report.problems.append(f"output {reference.name!r} differs in {errors}")
-        report.divergence = locate(self._comparison, run, self._aligning)
-        report.failing_input = {value.name or "": data for value, data in zip(self._before.inputs, run.sample)}
-
-    def _affordable_samples(self, tried: int) -> int:
-        affordable = self._options.work * tried / (1 + self._before.work + self._after.work)
-        return int(np.clip(affordable, self._options.fewest_samples, self._options.most_samples))
+        report.divergence = locate(self._comparison, run, self._pairing_runs)
+        report.failing_input = {value.name or "": data for value, data in zip(self._before.inputs, run.before.sample)}
 
 
-def _fingerprint(run: Run) -> int:
-    outputs = [data for data in run.before.outputs if data.dtype.kind != "O"]
-    return hash(tuple(number for data in outputs for number in data.flat[:4096].tolist()))
+def _fingerprint(outputs: list[np.ndarray]) -> int:
+    return hash(tuple(number for data in outputs if data.dtype.kind != "O" for number in data.flat[:4096].tolist()))
+
+
+class _Progress:
+    """Keeps one line on the terminal up to date, once a verification has taken a second."""
+
+    def __init__(self) -> None:
+        streams = (sys.stderr, sys.__stderr__)  # during a build, FINN sends the first to its log
+        self._terminal = next((stream for stream in streams if getattr(stream, "isatty", bool)()), None)
+        self._start = time.monotonic()
+        self._next_update = self._start + _QUIET_SECONDS
+        self.activity = "first samples"
+
+    def update(self) -> None:
+        if self._terminal is not None and (now := time.monotonic()) >= self._next_update:
+            line = f"\rverifying: {self.activity} ({now - self._start:.0f} s)\x1b[K"
+            print(line, end="", file=self._terminal, flush=True)
+            self._next_update = now + _SECONDS_PER_UPDATE
+
+    def close(self) -> None:
+        """Erase the line, if it was shown."""
+        if self._next_update > self._start + _QUIET_SECONDS:
+            print("\r\x1b[K", end="", file=self._terminal, flush=True)

@@ -1,4 +1,4 @@
-"""Seeded samples that matter: valid for each input, spanning its first quantizer, and on and beside the steps."""
+"""Makes seeded samples that matter: valid for each input, spanning its first quantizer, and on and beside the steps."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.values import attribute, shape_of, static_shape
-from qonnx_ext.verification.annotations import discrete_datatype
-from qonnx_ext.verification.failures import UnverifiableError
+from qonnx_ext.verification.datatype_checks import annotated_type
 from qonnx_ext.verification.kernels.common import EXACT_IN_FLOAT32
-from qonnx_ext.verification.operators import MOVEMENTS, layer_name, outputs_of, role_of
-from qonnx_ext.verification.program import Program, Trace
+from qonnx_ext.verification.program import Program, Sample, Trace
+from qonnx_ext.verification.roles import MOVEMENTS, layer_name, outputs_of, role_of
+from qonnx_ext.verification.verdict import UnverifiableError
 
 _MAX_NODES_TO_QUANTIZER = 32
 
 
 class SampleMaker:
+    """Gives the next sample at each call."""
+
     def __init__(self, program: Program, seed: int) -> None:
-        self._program = program
-        self._random = np.random.default_rng(seed)
-        self._count = 0
+        self._random, self._count = np.random.default_rng(seed), 0
+        self._types = [value.dtype.numpy() if value.dtype else None for value in program.inputs]
         self._makers: list[Callable[[int], np.ndarray]] = []
         for value in program.inputs:
             if not isinstance(value.type, ir.TensorType) or value.type.dtype.numpy().kind not in "biuf":
@@ -32,10 +33,9 @@ class SampleMaker:
 
     def __call__(self) -> list[np.ndarray]:
         self._count += 1
-        arrays = zip(self._program.inputs, (maker(self._count - 1) for maker in self._makers))
-        return [np.asarray(data, value.dtype.numpy() if value.dtype else None) for value, data in arrays]
+        return [np.asarray(make(self._count - 1), dtype) for make, dtype in zip(self._makers, self._types)]
 
-    def near(self, sample: list[np.ndarray]) -> list[np.ndarray]:
+    def near(self, sample: Sample) -> list[np.ndarray]:
         """This sample, with a few of its elements drawn anew."""
         share = 2 ** self._random.uniform(-7, -1)
         return [np.where(self._random.random(old.shape) < share, new, old) for old, new in zip(sample, self())]
@@ -45,11 +45,11 @@ def _discrete_maker(
     program: Program, value: ir.Value, random: np.random.Generator
 ) -> Callable[[int], np.ndarray] | None:
     """For integer and fixed-point inputs."""
-    datatype, shape, rows = discrete_datatype(value), shape_of(value), _rows_indexed(program, value)
+    datatype, shape, rows = annotated_type(value), shape_of(value), _rows_indexed(program, value)
     element = value.dtype.numpy() if value.dtype else np.dtype(np.float32)
-    step = datatype.scale_factor() if datatype is not None and datatype.name.startswith("FIXED") else 1
+    step = datatype.step if datatype else 1
     if datatype is not None:
-        low, high = int(datatype.min() / step), int(datatype.max() / step)
+        low, high = int(datatype.low / step), int(datatype.high / step)
     elif element.kind in "iu":
         low, high = np.iinfo(element.name).min, np.iinfo(element.name).max
     elif element.kind == "b" or rows is not None:
@@ -91,7 +91,7 @@ class _FloatMaker:
 
     def __init__(self, program: Program, value: ir.Value, random: np.random.Generator):
         self._program, self._value, self._random, self._shape = program, value, random, shape_of(value)
-        self._paths = _paths_to_first_sites(program, value) if math.prod(self._shape) else []
+        self._paths = _paths_to_first_quantizers(program, value) if math.prod(self._shape) else []
         self._sizes = [self._spanning_size(path) for path in self._paths] or [1.0]
         self._steps = list(map(self._near_steps, self._paths, self._sizes))
 
@@ -117,14 +117,14 @@ class _FloatMaker:
         """Other inputs are zero. Annotations are not applied, since these need not be valid samples."""
         blanks = [np.zeros(shape_of(v), v.dtype.numpy() if v.dtype else None) for v in self._program.inputs]
         trace = Trace(self._program, blanks)
-        trace[self._value] = np.asarray(data, trace[self._value].dtype)
+        trace.stored[self._value] = np.asarray(data, trace[self._value].dtype)
         for node in path:
-            trace.stored.update(self._program.results(node, trace.operands(node), as_annotated=False))
+            trace.stored.update(self._program.results(node, trace.operands(node), check=False))
         return trace
 
     def _levels(self, path: list[ir.Node], data: np.ndarray) -> np.ndarray:
         trace, value = self._run(path, data), path[-1].outputs[0]
-        return trace.site(value).levels(trace[value])
+        return self._program.quantized_tensors[value].levels(trace[value])
 
     def _spanning_size(self, path: list[ir.Node]) -> float:
         """The power of two at which normal samples spread most evenly over the levels; near 1 if it hardly matters."""
@@ -179,11 +179,11 @@ class _FloatMaker:
         return np.stack([low, high, np.rint(high / grid) * grid])
 
 
-def _paths_to_first_sites(program: Program, value: ir.Value) -> list[list[ir.Node]]:
+def _paths_to_first_quantizers(program: Program, value: ir.Value) -> list[list[ir.Node]]:
     """For each site that the input reaches first, the nodes that compute it."""
     found, queue = [], [value]
     for tensor in queue:
-        if tensor in program.site_values:
+        if tensor in program.quantized:
             found.append(program.upstream([tensor]))
         elif len(queue) < _MAX_NODES_TO_QUANTIZER and tensor in program.varying:
             readers = [reader for reader, _ in tensor.uses() if reader in program.position]

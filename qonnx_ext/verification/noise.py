@@ -1,8 +1,8 @@
-"""How far float32 rounding may have moved each value of one run.
+"""Works out the noise of a run: how far float32 rounding may have moved each value.
 
-Over a few nodes, a bound is carried forward. Such a bound grows by a factor with each layer, while real errors do not.
-So further on, the noise is measured too: in a few shadow runs, each node's result is off by its full rounding error,
-up or down at random.
+Over a few nodes, a bound is carried forward. Such a bound grows by a factor with each layer, while
+real errors do not. So further on, the noise is measured too, by a few perturbed runs. In those,
+each node's result is off by its full rounding error, up or down at random.
 """
 
 from __future__ import annotations
@@ -15,78 +15,81 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.values import attribute, inputs_of
-from qonnx_ext.verification import rounding
-from qonnx_ext.verification.kernels.hardware import computes_on_integers
-from qonnx_ext.verification.operators import (
+from qonnx_ext.verification import rounding_errors
+from qonnx_ext.verification.kernels.finn_layers import computes_on_integers
+from qonnx_ext.verification.program import TensorCache, Trace
+from qonnx_ext.verification.quantized_tensors import QuantizedTensor, output_scale_of
+from qonnx_ext.verification.roles import (
     ARITHMETIC,
     CURVES,
-    LAYERS,
+    PLAIN_SUMS,
+    POWERS,
     QUANTIZERS,
-    RELATIVE,
     SELECTIONS,
-    SUMS,
+    WEIGHTED_SUMS,
     outputs_of,
     role_of,
 )
-from qonnx_ext.verification.program import Trace
-from qonnx_ext.verification.rounding import EPSILON, NONE, like
-from qonnx_ext.verification.sites import Site, output_scale_of
-from qonnx_ext.verification.store import Store
+from qonnx_ext.verification.rounding_errors import EPSILON, NO_ERROR, shaped_like
 
-_MONOTONE = SELECTIONS | ARITHMETIC | SUMS | {"DequantizeLinear"}  # in each operand, or all but so
-_SMOOTH = RELATIVE | CURVES | {"BatchNormalization"}
+_MONOTONE = SELECTIONS | ARITHMETIC | PLAIN_SUMS | {"DequantizeLinear"}  # in each operand, or all but so
+_SMOOTH = POWERS | CURVES | {"BatchNormalization"}
+_SIMPLE = _MONOTONE | _SMOOTH  # moving the inputs up and down bounds their change
 _MEASURED_PAST = 8  # depth, to which a node adds 1, or 4 if it mixes its inputs
-_SHADOWS = 6
-_PLENTY = 64
+_PERTURBED_RUNS = 6
+_PLENTY = 64  # values within reach of a step: this many, or one in this many
 _UNBOUNDED = np.array(np.inf, np.float32)
-_MARGIN = 4  # on the shadows' deviation, though full rounding errors are already ten times the usual ones and more
+_MARGIN = 4  # on the deviation of those runs, though full rounding errors are already ten times the usual ones and more
 _QOPERATOR_ERROR = np.float32(2**-13)  # of a level's size; onnxruntime's kernels add zero points up to 255 in float32
 
 
 @dataclass(eq=False)
 class _Estimate:
+    """The noise of one tensor."""
+
     bound: np.ndarray
-    depth: int = 0
-    shadows: list[np.ndarray] | None = None
+    depth: int = 0  # how far the bound has been carried
+    perturbed: list[np.ndarray] | None = None  # the tensor in each perturbed run
 
 
 class Noise:
-    """Bounds are worked out on demand, and only as far back as the sites whose levels both models agree on."""
+    """Works bounds out on demand, and only as far back as the paired tensors, whose levels both models share."""
 
-    def __init__(self, trace: Trace, agreed: Container[ir.Value]):
-        self.trace, self._program, self.agreed = trace, trace.program, agreed
-        self._known: Store[_Estimate] = Store()
+    def __init__(self, trace: Trace, paired: Container[ir.Value]):
+        self.trace, self._program, self.paired = trace, trace.program, paired
+        self._known: TensorCache[_Estimate] = TensorCache()
         self._random = np.random.default_rng(0)
 
     def __contains__(self, value: object) -> bool:
-        return value in self._known or value in self.agreed or value not in self._program.varying
+        """Tell whether this tensor's noise is known without a look further upstream."""
+        return value in self._known or value in self.paired or value not in self._program.varying
 
     def of(self, value: ir.Value) -> np.ndarray:
-        """It broadcasts to the tensor."""
+        """Bound the noise of a tensor, by an array that broadcasts to it."""
         return self._estimate(value).bound
 
     def shrink(self) -> None:
-        """Frees what a large run can compute again."""
+        """Free what a large run can compute again."""
         self._known.shrink()
         self.trace.stored.shrink()
 
-    def outputs_in_reach(self, site: Site) -> tuple[np.ndarray, np.ndarray]:
-        """What the site would give at either end of its noise."""
-        node, output = site.node, self.trace[site.value]
+    def extremes_of(self, tensor: QuantizedTensor) -> tuple[np.ndarray, np.ndarray]:
+        """Compute what a quantizer would give at either end of its input's noise."""
+        node, output = tensor.node, self.trace[tensor.value]
         noise = [self.of(value) for value in self._program.reads[node]]
         self._release_inputs(node)
-        if site.is_staircase:
+        if tensor.is_staircase:
             x, *parameters = self.trace.operands(node)
-            noise[0] = noise[0] + rounding.before_quantizing(site, x)
+            noise[0] = noise[0] + rounding_errors.before_quantizing(tensor, x)
             if not any(bound.any() for bound in noise[1:]):
                 low, high = (self._program.call(node, [end, *parameters])[0] for end in _ends(x, noise[0]))
                 return low, high
-        is_separable = site.is_staircase or role_of(node) in _MONOTONE
-        spread = (self._spread if is_separable else self._shaken)(node, noise)[0]
+        is_separable = tensor.is_staircase or role_of(node) in _MONOTONE
+        spread = (self._change_by_moves if is_separable else self._change_by_random_moves)(node, noise)[0]
         if (position := output_scale_of(node)) is not None:
             scale = node.inputs[position]
-            slack = [_QOPERATOR_ERROR * np.abs(self.trace[v]) if v is scale else NONE for v in inputs_of(node)]
-            spread = spread + self._spread(node, slack)[0]
+            slack = [_QOPERATOR_ERROR * np.abs(self.trace[v]) if v is scale else NO_ERROR for v in inputs_of(node)]
+            spread = spread + self._change_by_moves(node, slack)[0]
         return output - spread, output + spread
 
     def _estimate(self, value: ir.Value) -> _Estimate:
@@ -96,97 +99,98 @@ class Noise:
         for node in program.upstream([value], stop=self):
             self._known.update(zip(outputs_of(node), self._through(node)))
             self._release_inputs(node)
-        return self._known.get(value) or _Estimate(NONE)
+        return self._known.get(value) or _Estimate(NO_ERROR)
 
     def _release_inputs(self, node: ir.Node) -> None:
-        for source in self._program.reads[node]:
-            if self._program.last_reader[source] is node and (known := self._known.get(source)):
-                self._known.release(source, known.bound.size * (1 + len(known.shadows or ())))
+        for source in self._program.last_reads[node]:
+            if known := self._known.get(source):
+                self._known.release(source, known.bound.size * (1 + len(known.perturbed or ())))
 
     def _at_start(self, value: ir.Value) -> np.ndarray:
-        if value in self.agreed:
-            return rounding.of_dequantizing(self.trace.site(value), self.trace[value])
-        if _is_computed(value) and not rounding.is_short(data := self.trace[value]):
+        """Bound the noise of a paired tensor or a constant."""
+        if value in self.paired:
+            return rounding_errors.of_dequantizing(self._program.quantized_tensors[value], self.trace[value])
+        if _is_computed(value) and not rounding_errors.has_few_digits(data := self.trace[value]):
             return np.asarray(8 * EPSILON * np.abs(data).max(initial=0))
-        return NONE
+        return NO_ERROR
 
     def _through(self, node: ir.Node) -> list[_Estimate]:
-        if node.outputs[0] in self._program.site_values:
-            return [self._through_site(self.trace.site(node.outputs[0]))]
+        """Estimate the noise of a node's outputs from that of its inputs."""
+        if node.outputs[0] in self._program.quantized:
+            return [self._through_quantizer(self._program.quantized_tensors[node.outputs[0]])]
         role, outputs = role_of(node), outputs_of(node)
         inputs = [self._estimate(value) for value in self._program.reads[node]]
         noise = [estimate.bound for estimate in inputs]
         is_noisy = any(bound.any() for bound in noise)
-        errors = [rounding.rounding_error(self.trace, node, value, is_noisy) for value in outputs]
+        errors = [rounding_errors.of_node(self.trace, node, value, is_noisy) for value in outputs]
         if not is_noisy and not any(error.any() for error in errors):
-            return [_Estimate(NONE) for _ in outputs]
+            return [_Estimate(NO_ERROR) for _ in outputs]
         depth = max((estimate.depth for estimate in inputs), default=0) + _depth_added(role)
         if depth <= _MEASURED_PAST or not self._is_continuous(node, noise):
             bounds = [bound + error for bound, error in zip(self._carried(node, noise), errors)]
-            return [_Estimate(self._tidied(value, bound), depth) for value, bound in zip(outputs, bounds)]
+            return [_Estimate(self._without_nan(value, bound), depth) for value, bound in zip(outputs, bounds)]
         # For the other operators, the carried bound is one number for the whole tensor, and slow to get.
-        is_known = role in _MONOTONE | _SMOOTH | LAYERS
+        is_known = role in _SIMPLE or role in WEIGHTED_SUMS
         carried = self._carried(node, noise) if is_known else [_UNBOUNDED] * len(outputs)
         estimates = []
-        for value, bound, error, shadows in zip(outputs, carried, errors, self._shadows(node, inputs, errors)):
+        for value, bound, error, perturbed in zip(outputs, carried, errors, self._perturbed_runs(node, inputs, errors)):
             if role not in SELECTIONS:
-                bound = np.fmin(bound, _MARGIN * _deviation(shadows, self.trace[value]))
-            estimates.append(_Estimate(self._tidied(value, bound + error), depth, shadows))
+                bound = np.fmin(bound, _MARGIN * _deviation(perturbed, self.trace[value]))
+            estimates.append(_Estimate(self._without_nan(value, bound + error), depth, perturbed))
         return estimates
 
-    def _through_site(self, site: Site) -> _Estimate:
-        """One that the other model lacks. Each value within reach of a step may be off by the whole step."""
-        inputs = [self._estimate(value) for value in self._program.reads[site.node]]
-        output, (low, high) = self.trace[site.value], self.outputs_in_reach(site)
+    def _through_quantizer(self, tensor: QuantizedTensor) -> _Estimate:
+        """Estimate the noise of an unpaired tensor, where a value within reach of a step may be off by all of it."""
+        inputs = [self._estimate(value) for value in self._program.reads[tensor.node]]
+        output, (low, high) = self.trace[tensor.value], self.extremes_of(tensor)
         jump = np.nan_to_num(np.abs(high.astype(np.float32) - low).reshape(output.shape), nan=np.inf)
-        estimate, jumping = _Estimate(jump + rounding.of_dequantizing(site, output)), np.count_nonzero(jump)
+        estimate, jumping = _Estimate(jump + rounding_errors.of_dequantizing(tensor, output)), np.count_nonzero(jump)
         if jumping:
             estimate.depth = max(found.depth for found in inputs)
-        # Through many such sites, the number of values in reach would snowball. Once there are plenty, shadows tell.
+        # Through many of these, the values in reach would snowball. Once there are plenty, they are measured.
         if jumping > max(_PLENTY, output.size / _PLENTY) and estimate.depth > _MEASURED_PAST:
-            estimate.shadows = self._shadows(site.node, inputs, [NONE])[0]
+            estimate.perturbed = self._perturbed_runs(tensor.node, inputs, [NO_ERROR])[0]
         return estimate
 
-    def _tidied(self, value: ir.Value, bound: np.ndarray) -> np.ndarray:
-        """No noise excuses a difference from an infinity, and noise that is not a number has no bound."""
+    def _without_nan(self, value: ir.Value, bound: np.ndarray) -> np.ndarray:
+        """Make a bound that is NaN infinite. At an infinite value make it zero, since nothing excuses a difference."""
         if np.isfinite(bound.max(initial=0)):
             return bound
         data = self.trace[value]
-        return np.where(
-            np.isfinite(data) if data.dtype.kind == "f" else True, np.where(bound >= 0, bound, np.inf), NONE
-        )
+        is_finite = np.isfinite(data) if data.dtype.kind == "f" else True
+        return np.where(is_finite, np.where(bound >= 0, bound, np.inf), NO_ERROR)
 
     def _is_continuous(self, node: ir.Node, noise: Sequence[np.ndarray]) -> bool:
-        """A few shadows can miss a jump, such as that of a comparison."""
+        """Tell whether the node has no jumps, such as a comparison's, which a few perturbed runs could miss."""
         noisy = [value for value, bound in zip(self._program.reads[node], noise) if bound.any()]
         are_floats = all(self.trace[value].dtype.kind == "f" for value in (*noisy, *outputs_of(node)))
         return are_floats and role_of(node) not in (*QUANTIZERS, "Round", "Floor", "Ceil", "MultiThreshold", "Cast")
 
-    def _shadows(
+    def _perturbed_runs(
         self, node: ir.Node, inputs: Sequence[_Estimate], errors: Sequence[np.ndarray]
     ) -> list[list[np.ndarray]]:
-        """For each output, its value in each shadow run."""
+        """Compute each of the node's outputs in each perturbed run."""
         operands = self.trace.operands(node)
         for x, estimate in zip(operands, inputs):
-            if estimate.shadows is None:
-                estimate.shadows = [self._jittered(x, estimate.bound) for _ in range(_SHADOWS)]
-        runs = [self._program.call(node, shadow) for shadow in zip(*(estimate.shadows or () for estimate in inputs))]
+            if estimate.perturbed is None:
+                estimate.perturbed = [self._jittered(x, estimate.bound) for _ in range(_PERTURBED_RUNS)]
+        runs = [self._program.call(node, moved) for moved in zip(*(estimate.perturbed or () for estimate in inputs))]
         return [[self._jittered(x, error) for x in results] for results, error in zip(zip(*runs), errors)]
 
     def _jittered(self, x: np.ndarray, amount: np.ndarray) -> np.ndarray:
         if not amount.any():
             return x
         is_up = self._random.integers(2, size=x.shape, dtype=bool)
-        return like(x, x + np.where(is_up, amount, -amount))
+        return shaped_like(x, x + np.where(is_up, amount, -amount))
 
     def _carried(self, node: ir.Node, noise: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """What the noise of the inputs may do to the outputs."""
+        """Bound what the noise of the inputs may do to the outputs."""
         role, outputs = role_of(node), [self.trace[value] for value in outputs_of(node)]
         if role in _MONOTONE:
-            return self._spread(node, noise)
+            return self._change_by_moves(node, noise)
         if outputs[0].dtype.kind != "f":
-            return self._shaken(node, noise)
-        if role in LAYERS and not computes_on_integers(node):
+            return self._change_by_random_moves(node, noise)
+        if role in WEIGHTED_SUMS and not computes_on_integers(node):
             return [self._through_layer(node, noise)]
         # Any other operator may be as far off as if its inputs had been rounded once more.
         noise = [
@@ -194,12 +198,12 @@ class Noise:
             for value, x, bound in zip(self._program.reads[node], self.trace.operands(node), noise)
         ]
         if role in _SMOOTH:
-            return self._spread(node, noise)
-        return [np.asarray(2 * bound.max(initial=0)) for bound in self._shaken(node, noise)]
+            return self._change_by_moves(node, noise)
+        return [np.asarray(2 * bound.max(initial=0)) for bound in self._change_by_random_moves(node, noise)]
 
-    def _spread(self, node: ir.Node, noise: Sequence[np.ndarray], at_random: bool = False) -> list[np.ndarray]:
-        """The change in the outputs when each input in turn is moved by its noise, up and down."""
-        total = [NONE] * len(outputs_of(node))
+    def _change_by_moves(self, node: ir.Node, noise: Sequence[np.ndarray], at_random: bool = False) -> list[np.ndarray]:
+        """Add up the changes in the outputs when each input in turn is moved by its noise, up and down."""
+        total = [NO_ERROR] * len(outputs_of(node))
         noisy = [position for position, bound in enumerate(noise) if bound.any()]
         operands = self.trace.operands(node) if noisy else []
         for position in noisy:
@@ -216,34 +220,34 @@ class Noise:
                 total[index] = total[index] + np.maximum(_change(low[index], output), _change(high[index], output))
         return total
 
-    def _shaken(self, node: ir.Node, noise: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """For operators such as Softmax and ArgMax, which ignore a shift of all their inputs alike."""
-        trials = [self._spread(node, noise, at_random=True) for _ in range(8)]
+    def _change_by_random_moves(self, node: ir.Node, noise: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Move each element its own way, since operators such as Softmax ignore a shift of all alike."""
+        trials = [self._change_by_moves(node, noise, at_random=True) for _ in range(8)]
         return [np.max(np.broadcast_arrays(*bounds), axis=0) for bounds in zip(*trials)]
 
     def _through_layer(self, node: ir.Node, noise: Sequence[np.ndarray]) -> np.ndarray:
-        """Errors of different elements are independent, so their squares add."""
-        operands, total = self.trace.operands(node), NONE
+        """Carry noise through weighted sums. Errors of different elements are independent, so their squares add."""
+        operands, total = self.trace.operands(node), NO_ERROR
         for position, bound in enumerate(noise[:2]):
             if (bound > EPSILON * np.abs(operands[position])).any():  # one last rounding is in the layer's own error
                 squares = [np.square(data) for data in operands[:2]]
                 squares[position] = np.square(bound / bound.max())
-                sums = rounding.apply_layer(self._program, node, operands, squares)
+                sums = rounding_errors.layer_magnitudes(self._program, node, operands, squares)
                 total = total + 2 * bound.max() * np.sqrt(sums * abs(attribute(node, "alpha", 1.0)))
         if len(noise) > 2 and noise[2].any():
-            total = total + rounding.apply_layer(self._program, node, operands, [NONE, operands[1], noise[2]])
+            total = total + rounding_errors.layer_magnitudes(
+                self._program, node, operands, [NO_ERROR, operands[1], noise[2]]
+            )
         return total
 
 
 def _depth_added(role: str) -> int:
-    if role in SELECTIONS:
-        return 0
-    return 1 if role in _MONOTONE | _SMOOTH else 4
+    return 0 if role in SELECTIONS else 1 if role in _SIMPLE else 4
 
 
 def _ends(x: np.ndarray, shift: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     data = x if x.dtype.kind == "f" else x.astype(np.float64)
-    return like(x, data - shift), like(x, data + shift)
+    return shaped_like(x, data - shift), shaped_like(x, data + shift)
 
 
 def _change(result: np.ndarray, output: np.ndarray) -> np.ndarray:
@@ -252,16 +256,16 @@ def _change(result: np.ndarray, output: np.ndarray) -> np.ndarray:
     return np.abs(result - output.astype(np.result_type(output, np.float32), copy=False))
 
 
-def _deviation(shadows: Sequence[np.ndarray], output: np.ndarray) -> np.ndarray:
-    """For each element. So few shadows may all lie close to it by chance, so the tensor's mean is the least."""
-    variance = np.mean([np.square(_change(shadow, output), dtype=np.float64) for shadow in shadows], axis=0)
+def _deviation(perturbed: Sequence[np.ndarray], output: np.ndarray) -> np.ndarray:
+    """Compute each element's RMS deviation. So few runs may agree by chance, so the tensor's mean is the least."""
+    variance = np.mean([np.square(_change(data, output), dtype=np.float64) for data in perturbed], axis=0)
     return np.sqrt(np.maximum(variance, variance.mean() if variance.size else 0)).astype(np.float32)
 
 
 def _is_computed(constant: ir.Value) -> bool:
-    """From quantized constants by arithmetic, which the other model may have done in another order."""
+    """Recognise arithmetic on quantized constants, which the other model may have done in another order."""
     node = constant.producer()
-    if node is None or role_of(node) not in (*LAYERS, *ARITHMETIC, *SUMS, "BatchNormalization"):
+    if node is None or role_of(node) not in (*WEIGHTED_SUMS, *ARITHMETIC, *PLAIN_SUMS, "BatchNormalization"):
         return False
     sources = [node]
     for source in sources:

@@ -1,4 +1,4 @@
-"""Samples from the user's arrays or files."""
+"""Reads samples from the user's arrays or files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Inputs = np.ndarray | Mapping[str, np.ndarray] | Sequence[Mapping[str, np.ndarra
 def read_samples(
     given: Inputs, inputs: Sequence[ir.Value], other_names: Sequence[str | None]
 ) -> list[list[np.ndarray]]:
-    """Arrays go by the input names of either model, or else by position. Each holds one sample or many."""
+    """Split the data into samples. Arrays go by the input names of either model, or else by position."""
     if isinstance(given, (str, os.PathLike)):
         given = _load(given)
     if isinstance(given, Sequence) and given and all(isinstance(item, Mapping) for item in given):

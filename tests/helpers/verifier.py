@@ -4,4 +4,4 @@ from qonnx_ext.verification.program import Program
 
 
 def outputs(model, sample):
-    return Program(model).outputs_for(sample)
+    return Program(model).run(sample).outputs

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from qonnx.custom_op.general.multithreshold import multithreshold
 
 from qonnx_ext import verify
-from qonnx_ext.verification.kernels import quantizers, thresholds
+from qonnx_ext.verification.kernels import quantizer_nodes, threshold_search
 from tests.helpers.builder import QONNX, Graph
 from tests.helpers.checks import HAS_TRUNC_2, ROUNDING_MODES, assert_outputs, run, samples
 from tests.helpers.verifier import outputs
@@ -30,17 +30,17 @@ ROWS = {
 }
 
 
-@given(st.sampled_from(list(ROWS)), st.sampled_from([1, 3, 7, 8, 15, 255]), st.booleans(), st.integers(0, 2**32))
+@given(st.sampled_from(list(ROWS)), st.sampled_from([1, 3, 15, 16, 31, 255]), st.booleans(), st.integers(0, 2**32))
 def test_the_search_counts_the_thresholds_that_qonnx_counts(kind, steps, is_shared, seed):
     random = np.random.default_rng(seed)
     table = np.array([ROWS[kind](random, steps) for _ in range(1 if is_shared else 5)], np.float32)
     x = (random.integers(-120, 120, (2, 5, 3, 7)) / 2).astype(np.float32)
     x.flat[:4] = np.nan, np.inf, -np.inf, 3e38
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(thresholds, "_FEW_COMPARISONS", 0)
-        patch.setattr(thresholds, "_BLOCK", random.choice([16, 50, 1000]))
-        assert (thresholds.Table(table).count(x, 1) == multithreshold(x, table)).all()
-        last = thresholds.Table(table).count(np.moveaxis(x, 1, -1), -1)
+        patch.setattr(threshold_search, "_FEW_COMPARISONS", 0)
+        patch.setattr(threshold_search, "_BLOCK", random.choice([16, 50, 1000]))
+        assert (threshold_search.ThresholdSearch(table).count(x, 1) == multithreshold(x, table)).all()
+        last = threshold_search.ThresholdSearch(table).count(np.moveaxis(x, 1, -1), -1)
         assert (np.moveaxis(last, -1, 1) == multithreshold(x, table)).all()
 
 
@@ -101,7 +101,7 @@ def test_quantizers_by_their_specification(mode, monkeypatch):
     results = [g.bipolar(x, scale), g.op("Trunc", x, 0.0625, 1, 8, 6, domain=QONNX, rounding_mode=mode)]
     for bits, signed, narrow in ((1, 1, 0), (1, 0, 0), (3, 1, 0), (3, 1, 1), (3, 0, 1)):
         results.append(g.quant(x, scale, 1, bits, signed, narrow, mode))
-    monkeypatch.setattr(quantizers, "_runs_as_specified", lambda *_: False)
+    monkeypatch.setattr(quantizer_nodes, "_runs_as_specified", lambda *_: False)
     assert_runs_as_in_qonnx(g.model(*results), grid=0.0625)
     if HAS_TRUNC_2:
         g = Graph()

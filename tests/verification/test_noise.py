@@ -11,7 +11,7 @@ from qonnx_ext import VerificationError, Verified, verify
 from qonnx_ext.cli import main
 from qonnx_ext.graph import limits
 from qonnx_ext.transformations import Streamline
-from qonnx_ext.verification import store, verify_step
+from qonnx_ext.verification import program, verify_step
 from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.checks import lower, streamline
 from tests.helpers.deep_networks import DEEP_NETWORKS, blocks, chain
@@ -117,7 +117,7 @@ def test_tensors_that_do_not_fit_in_memory_are_computed_again(monkeypatch):
     model = blocks(4, quantized=True)
     results = [streamline(model), with_scaled_weights(streamline(model), -1, 1.01)]
     roomy = [verify(model, result, samples=4) for result in results]
-    monkeypatch.setattr(store, "_SPARE_ELEMENTS", 0)
+    monkeypatch.setattr(program, "_SPARE_ELEMENTS", 0)
     assert [verify(model, result, samples=4) for result in results] == roomy
     assert [report.equivalent for report in roomy] == [True, False]
 

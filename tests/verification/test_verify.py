@@ -2,10 +2,13 @@ import copy
 import itertools
 import json
 import pickle
+import shutil
 import sys
 import time
+from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from qonnx.core.modelwrapper import ModelWrapper
@@ -15,9 +18,11 @@ from qonnx.transformation.general import ConvertSubToAdd, GiveRandomTensorNames
 
 from benchmarks import faults, synth
 from qonnx_ext import ModelError, Streamline, VerificationError, Verified, cleanup_model, verify
+from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.names import rename_tensors
-from qonnx_ext.verification import verify_step
-from qonnx_ext.verification.made_samples import SampleMaker, _FloatMaker
+from qonnx_ext.graph.regions import cut_out
+from qonnx_ext.verification import StepVerifier, equivalence, made_samples, verify_step
+from qonnx_ext.verification.made_samples import SampleMaker
 from qonnx_ext.verification.program import Program
 from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.checks import assert_outputs, convert, lower, run, samples, streamline
@@ -37,7 +42,7 @@ def two_layers(**options):
 def test_the_driver_equals_execute_onnx_bit_for_bit(model):
     for candidate in (cleanup_model(model), lower(model)):
         program, (sample,) = Program(candidate), samples(candidate, 1)
-        trace = program.run(program.start(sample))
+        trace = program.run(sample)
         context = execute_onnx(candidate, {v.name: x for v, x in zip(candidate.graph.input, sample)}, True)
         values = [value for node in program.nodes for value in node.outputs]
         assert_outputs([trace[v] for v in values], [np.asarray(context[v.name]) for v in values], exact=True)
@@ -265,6 +270,53 @@ def test_a_build_folder_is_walked_to_the_first_wrong_step(tmp_path):
     assert (report.equivalent, report.step) == (False, "step_streamline")
 
 
+def test_a_copied_build_folder_is_read_with_its_own_partition(tmp_path):
+    def write_build(folder, model):
+        partition, parent = folder / build_folder.PARTITION, copy.deepcopy(model.model)
+        partition.parent.mkdir(parents=True)
+        onnx.save(onnx.helper.make_model(cut_out(parent.graph, range(len(parent.graph.node)))), partition)
+        parent.graph.node[-1].op_type = "StreamingDataflowPartition"
+        recorded = str(tmp_path / "old" / build_folder.PARTITION)
+        parent.graph.node[-1].attribute.append(onnx.helper.make_attribute("model", recorded))
+        for name in (build_folder.PARENT_MODEL, build_folder.model_after("step_create_dataflow_partition")):
+            onnx.save(parent, folder / name)
+
+    g = Graph()
+    x = g.input(1, 4)
+    right, wrong = g.model(g.op("Mul", x, 2)), g.model(g.op("Mul", x, 3))
+    write_build(tmp_path / "old", wrong)
+    write_build(tmp_path / "copy", right)
+    assert verify(right, tmp_path / "copy", samples=2) and not verify(right, tmp_path / "old", samples=2)
+    shutil.rmtree(tmp_path / "old")
+    assert verify(right, tmp_path / "copy" / build_folder.INTERMEDIATE_MODELS, samples=2)
+
+
+def test_the_steps_of_a_build_prepare_and_run_each_model_once():
+    model = two_layers()
+    converted, streamlined, lowered = convert(model), streamline(model), lower(model)
+    steps = [(model, converted), (converted, streamlined), (streamlined, lowered), (model, lowered)]
+    verifier = StepVerifier(samples=8)
+    with (
+        mock.patch.object(equivalence, "Program", wraps=Program) as prepared,
+        mock.patch.object(Program, "start", autospec=True, side_effect=Program.start) as started,
+    ):
+        reports = [verifier.verify(*step) for step in steps]
+    assert all(reports) and prepared.call_count == 5
+    runs_after_flips = started.call_count - 5 * 8
+    assert runs_after_flips <= sum(report.noise_flips for report in reports)
+
+
+def test_a_model_that_is_edited_between_two_steps_is_not_taken_for_its_former_self():
+    model, verifier = two_layers(), StepVerifier()
+    converted = convert(model)
+    assert verifier.verify(model, converted)
+    unedited = copy.deepcopy(converted)
+    scale = converted.get_nodes_by_op_type("Mul")[-1].input[1]
+    converted.set_initializer(scale, converted.get_initializer(scale) * 2)
+    assert verifier.verify(converted, streamline(converted))
+    assert verifier.verify(converted, unedited).problems and verifier.verify(model, converted).problems
+
+
 def test_a_long_run_shows_progress_on_a_terminal_only(monkeypatch, capsys):
     monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
     verify(two_layers(), two_layers(), samples=12)
@@ -276,10 +328,8 @@ def test_a_long_run_shows_progress_on_a_terminal_only(monkeypatch, capsys):
 
 def test_samples_for_an_input_with_more_positions_than_float32_counts(monkeypatch):
     g = Graph()
-    program = Program(g.model(g.bipolar(g.input(1, 2**24 + 4))))
-    monkeypatch.setattr(_FloatMaker, "_spanning_size", lambda *_: 1.0)  # only to save time
-    at_steps = _FloatMaker(program, program.inputs[0], np.random.default_rng(0))(1)
-    assert at_steps.shape == (1, 2**24 + 4)
+    monkeypatch.setattr(made_samples, "EXACT_IN_FLOAT32", 16)
+    assert made(g.model(g.bipolar(g.input(1, 20))), count=2).shape == (2, 1, 20)
 
 
 def difference_of(names):

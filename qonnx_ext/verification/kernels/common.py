@@ -18,19 +18,19 @@ EXACT_IN_FLOAT32 = 2**24  # it holds every integer up to this
 
 
 def required(node: ir.Node, name: str) -> Any:
-    found = attribute(node, name)
-    if found is None:
+    """Return an attribute that has no default."""
+    if (found := attribute(node, name)) is None:
         raise ValueError(f"it lacks the attribute {name!r}")
     return found
 
 
 def by_position(node: ir.Node, operands: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
-    """The operands by their position among the node's inputs, of which some may be omitted."""
+    """Key the operands by their position among the node's inputs, of which some may be omitted."""
     return dict(zip((position for position, value in enumerate(node.inputs) if value is not None), operands))
 
 
 def remembering(prepare: Callable[[np.ndarray], Prepared]) -> Callable[[np.ndarray], Prepared]:
-    """Prepares a node's constant once, since each run passes the very same array."""
+    """Wrap a function so that it prepares a node's constant once, since each run passes the very same array."""
     last: list[tuple[np.ndarray, Prepared]] = []
 
     def recall(data: np.ndarray) -> Prepared:
@@ -42,9 +42,10 @@ def remembering(prepare: Callable[[np.ndarray], Prepared]) -> Callable[[np.ndarr
 
 
 def largest(data: np.ndarray) -> float:
-    """The largest magnitude, without a copy of the data."""
+    """Return the largest magnitude, without a copy of the data."""
     return max(float(data.max(initial=0)), -float(data.min(initial=0)))
 
 
 def is_whole(data: np.ndarray) -> bool:
-    return data.dtype.kind != "f" or bool((np.rint(data) == data).all())
+    """Tell whether all values are integers."""
+    return data.dtype.kind != "f" or not np.count_nonzero(np.rint(data) != data)

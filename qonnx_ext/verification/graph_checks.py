@@ -1,4 +1,4 @@
-"""What can be wrong with a model apart from its numbers, and how two models' inputs and outputs pair up."""
+"""Checks what can be wrong with a model apart from its numbers: its inputs, outputs, order and declarations."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.structure import reads
 from qonnx_ext.graph.values import input_of, is_constant, is_op, produced_by, static_shape
 from qonnx_ext.verification.program import Program, Trace
-from qonnx_ext.verification.report import Report
+from qonnx_ext.verification.verdict import Report
 
 
-def pair_interfaces(before: Program, after: Program, by_position: bool, report: Report) -> None:
-    """Put the second model's inputs and outputs in the first's order: by name if all names match, else as they are.
+def match_interfaces(before: Program, after: Program, by_position: bool) -> Report:
+    """Put the second model's inputs and outputs in the first's order, and begin the report with what does not fit.
 
-    FINN's names in FINN's order only count the positions, so they do not say which tensor of the first model is meant.
+    They go by name if all names match. FINN's names in FINN's order only count the positions, so they do not.
     """
+    report = Report()
     varying = [value for value in before.outputs if value in before.varying]
     if len(before.outputs) > len(after.outputs) == len(varying):
         dropped = [value.name for value in before.outputs if value not in before.varying]
@@ -26,18 +27,17 @@ def pair_interfaces(before: Program, after: Program, by_position: bool, report: 
         names = [value.name for value in ours]
         if len(ours) != len(theirs):
             report.problems.append(f"the first model has the {kind}s {names}, the second {[v.name for v in theirs]}")
-            continue
-        if not by_position and not _has_finns_names(theirs) and {value.name for value in theirs} == set(names):
-            by_name = {value.name: value for value in theirs}
-            theirs[:] = [by_name[name] for name in names]
+        elif not by_position and not _has_finns_names(theirs) and {value.name for value in theirs} == set(names):
+            theirs[:] = map({value.name: value for value in theirs}.__getitem__, names)
     for one, other in zip(before.inputs, after.inputs):
         if (one.dtype, one.shape) != (other.dtype, other.shape):
             kinds = f"{one.dtype} {one.shape} in the first model, but {other.dtype} {other.shape}"
             report.problems.append(f"input {one.name!r} is {kinds} in the second")
+    return report
 
 
 def unlike_outputs(before: Trace, after: Trace) -> list[str]:
-    """Those whose type or shape differs in a run. What the files declare may be stale."""
+    """Describe the outputs whose type or shape differs in a run. What the files declare may be stale."""
     faults = []
     for reference, output in zip(before.program.outputs, after.program.outputs):
         one, other = (f"{data.dtype} {list(data.shape)}" for data in (before[reference], after[output]))
@@ -51,8 +51,23 @@ def _has_finns_names(values: list[ir.Value]) -> bool:
     return any([v.name for v in values] == [stem + end for end in suffixes] for stem in ("global_in", "global_out"))
 
 
-def disorder(model: ModelWrapper) -> list[str]:
-    """qonnx and FINN need each node to come after those it reads from."""
+def check_declarations(
+    before: tuple[ModelWrapper, Program], after: tuple[ModelWrapper, Program], report: Report
+) -> None:
+    """Report disorder, false shapes and false datatypes, once both programs have run.
+
+    A kind of fault that the first model has too is only a warning.
+    """
+    inherited, found = (
+        (_disorder(model), _false_shapes(program), _false_datatypes(program)) for model, program in (before, after)
+    )
+    for is_inherited, faults in zip(inherited, found):
+        (report.warnings if is_inherited else report.problems).extend(faults[:3])
+    report.unverified = None if report.problems else report.unverified
+
+
+def _disorder(model: ModelWrapper) -> list[str]:
+    """Name a node that comes before one that it reads from, which qonnx and FINN cannot run."""
     pending = {name for node in model.graph.node for name in node.output}
     for node in model.graph.node:
         if early := pending.intersection(reads(node)):
@@ -61,7 +76,7 @@ def disorder(model: ModelWrapper) -> list[str]:
     return []
 
 
-def wrong_shapes(program: Program) -> list[str]:
+def _false_shapes(program: Program) -> list[str]:
     return [
         f"tensor {value.name!r} is declared with shape {list(declared)}, but has {list(shape)}"
         for value, shape in program.shapes.items()
@@ -69,12 +84,12 @@ def wrong_shapes(program: Program) -> list[str]:
     ]
 
 
-def false_annotations(program: Program) -> list[str]:
-    return [fault for value, fault in program.annotations.faults.items() if not _awaits_its_bias(value)]
+def _false_datatypes(program: Program) -> list[str]:
+    return [fault for value, fault in program.datatypes.faults.items() if not _awaits_its_bias(value)]
 
 
 def _awaits_its_bias(value: ir.Value) -> bool:
-    """Stock conversion annotates a signed quantizer's count with the type that it has after the following Add."""
+    """Recognise a signed quantizer's count, to which stock conversion gives its type after the next Add."""
     readers = [reader for reader, _ in value.uses()]
     is_biased = bool(readers) and all(is_op(reader, "Add") and is_constant(input_of(reader, 1)) for reader in readers)
     return is_biased and produced_by(value, "MultiThreshold") is not None

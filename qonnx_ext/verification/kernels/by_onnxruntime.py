@@ -1,7 +1,8 @@
-"""Standard operators and onnxruntime's own, by onnxruntime: one reused session for each kind of node."""
+"""Runs standard operators and onnxruntime's own, with one reused session for each kind of node."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -17,15 +18,20 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import Shape, values_read
-from qonnx_ext.verification.failures import UnsupportedError, UnverifiableError
-from qonnx_ext.verification.kernels.common import Kernel, by_position
-from qonnx_ext.verification.operators import outputs_of
+from qonnx_ext.verification.kernels.common import Kernel
+from qonnx_ext.verification.roles import outputs_of
+from qonnx_ext.verification.verdict import UnsupportedError, UnverifiableError
 
 _SHAPE_DATA_ELEMENTS = 64  # larger constants are weights, which no shape depends on
+# How onnxruntime says that a valid node lacks a kernel for its types, or has a type that numpy lacks.
+_SIGNS_OF_A_VALID_NODE = ("NOT_IMPLEMENTED", "Numpy_type", "No corresponding Numpy type")
+
+_Opsets = tuple[tuple[str, int], ...]
+_InputTypes = tuple[tuple[np.dtype, bool], ...]  # each one's element type, and whether it is a sequence
 
 
-def standard_kernel(node: ir.Node, op_type: str | None = None) -> Kernel:
-    """Given `op_type`, that standard operator runs with the node's inputs and attributes."""
+def onnxruntime_kernel(node: ir.Node, op_type: str | None = None) -> Kernel:
+    """Make the kernel of a node, or of the standard operator `op_type` with its inputs and attributes."""
     domain = "" if op_type else node.domain
     outputs = [f"y{position}" if value.name else "" for position, value in enumerate(node.outputs)]
     inputs = ["" if value is None else f"x{position}" for position, value in enumerate(node.inputs)]
@@ -34,7 +40,7 @@ def standard_kernel(node: ir.Node, op_type: str | None = None) -> Kernel:
     operator, opsets = proto.SerializeToString(), _opsets(node, domain)
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-        feed = {f"x{position}": _exported(data) for position, data in by_position(node, operands).items()}
+        feed = dict(zip(filter(None, inputs), map(_exported, operands)))
         try:
             session = _session(operator, opsets, tuple(map(_element_type, operands)))
             return list(map(_imported, session.run(None, feed)))
@@ -45,12 +51,12 @@ def standard_kernel(node: ir.Node, op_type: str | None = None) -> Kernel:
 
 
 def kernel_with_bodies(node: ir.Node) -> Kernel:
-    """execute_onnx cannot pass the enclosing graph's tensors to a body. Here they are inputs of the session."""
+    """Make the kernel of an If, Loop or Scan. The tensors that its bodies capture are inputs of the session."""
     names = [value.name or "" for value in values_read(node)]
     outputs = [onnx.ValueInfoProto(name=value.name) for value in outputs_of(node)]
 
     @functools.cache
-    def session(types: tuple[tuple[np.dtype, bool], ...]) -> onnxruntime.InferenceSession:
+    def session(types: _InputTypes) -> onnxruntime.InferenceSession:
         inputs = [_value_info(name, *kind) for name, kind in dict(zip(names, types)).items()]
         return _start(helper.make_graph([ir.serde.serialize_node(node)], "node", inputs, outputs), _opsets(node, ""))
 
@@ -73,7 +79,7 @@ def kernel_with_bodies(node: ir.Node) -> Kernel:
 
 
 def expected_shapes(node: ir.Node, proto: onnx.NodeProto, tensors: dict[str, np.ndarray]) -> list[Shape]:
-    """What ONNX infers for the standard node `proto` in the place of `node`; nothing where it cannot tell."""
+    """Infer the output shapes of the standard node `proto` in the place of `node`, if ONNX can."""
     opset = dict(_opsets(node, ""))[""]
     try:
         types = {
@@ -87,18 +93,20 @@ def expected_shapes(node: ir.Node, proto: onnx.NodeProto, tensors: dict[str, np.
     return [tuple(dim.dim_value for dim in kind.tensor_type.shape.dim) for kind in found.values()]
 
 
-def require_sane_size(label: str, shape: Sequence[int]) -> None:
-    if math.prod(shape) > limits.MAX_TENSOR_ELEMENTS:
-        raise UnsupportedError(f"{label} has shape {list(shape)}, more than {limits.MAX_TENSOR_ELEMENTS} elements")
+def require_sane_size(source: ir.Node | str, shape: Sequence[int]) -> None:
+    """Refuse a node's result, or a tensor so described, before it is allocated."""
+    if math.prod(shape) > (limit := limits.MAX_TENSOR_ELEMENTS):
+        label = source if isinstance(source, str) else f"the result of {describe(source)}"
+        raise UnsupportedError(f"{label} has shape {list(shape)}, more than {limit} elements")
 
 
 def _failure(node: ir.Node, error: Exception) -> ModelError:
-    """A valid node may lack a kernel for its types, or have a type that numpy cannot hand over."""
-    is_valid = any(sign in str(error) for sign in ("NOT_IMPLEMENTED", "Numpy_type", "No corresponding Numpy type"))
-    kind = UnverifiableError if is_valid else ModelError
+    """Tell from onnxruntime's message whether the node is wrong, or merely beyond it."""
+    message = f"onnxruntime cannot run {describe(node)}: {error}"
     if "is not a registered function/op" in str(error):
-        kind = UnsupportedError
-    return kind(f"onnxruntime cannot run {describe(node)}: {error}")
+        return UnsupportedError(message)
+    is_valid = any(sign in str(error) for sign in _SIGNS_OF_A_VALID_NODE)
+    return UnverifiableError(message) if is_valid else ModelError(message)
 
 
 def _is_sequence(data: np.ndarray) -> bool:
@@ -106,7 +114,7 @@ def _is_sequence(data: np.ndarray) -> bool:
 
 
 def _imported(result: object) -> np.ndarray:
-    """A sequence or map travels as an array of objects."""
+    """Turn onnxruntime's result into an array. A sequence or map becomes an array of objects."""
     if isinstance(result, np.ndarray):
         return result
     items = result if isinstance(result, list) else [result]
@@ -126,7 +134,7 @@ def _value_info(name: str, dtype: np.dtype, is_sequence: bool) -> onnx.ValueInfo
     return make(name, ir.DataType.from_numpy(dtype).value, None)
 
 
-def _opsets(node: ir.Node, domain: str) -> tuple[tuple[str, int], ...]:
+def _opsets(node: ir.Node, domain: str) -> _Opsets:
     assert node.graph is not None
     imports = node.graph.opset_imports
     return tuple(({domain: imports[domain]} | {"": min(imports[""], _newest_runnable_opset())}).items())
@@ -134,30 +142,26 @@ def _opsets(node: ir.Node, domain: str) -> tuple[tuple[str, int], ...]:
 
 @functools.cache
 def _newest_runnable_opset() -> int:
-    """onnxruntime trails onnx by an opset or more."""
+    """Find the newest opset that onnxruntime runs, which trails onnx by one or more."""
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
     for opset in range(onnx.defs.onnx_opset_version(), 19, -1):
-        try:
+        with contextlib.suppress(Exception):
             _start(graph, (("", opset),))
-        except Exception:
-            continue
-        return opset
+            return opset
     return 19
 
 
 @functools.lru_cache(maxsize=512)
-def _session(
-    operator: bytes, opsets: tuple[tuple[str, int], ...], types: tuple[tuple[np.dtype, bool], ...]
-) -> onnxruntime.InferenceSession:
+def _session(operator: bytes, opsets: _Opsets, types: _InputTypes) -> onnxruntime.InferenceSession:
     node = onnx.NodeProto.FromString(operator)
     inputs = [_value_info(name, *kind) for name, kind in zip(filter(None, node.input), types)]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     return _start(helper.make_graph([node], "node", inputs, outputs), opsets)
 
 
-def _start(graph: onnx.GraphProto, opsets: tuple[tuple[str, int], ...]) -> onnxruntime.InferenceSession:
-    """A quiet session without a thread pool, which costs more to start than a small node takes to run."""
+def _start(graph: onnx.GraphProto, opsets: _Opsets) -> onnxruntime.InferenceSession:
+    """Start a quiet session without a thread pool, which costs more to start than a small node takes to run."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False

@@ -1,4 +1,4 @@
-"""Custom operators by the code that qonnx, FINN or the user has registered for them."""
+"""Runs custom operators by the code that qonnx, FINN or the user has registered for them."""
 
 from __future__ import annotations
 
@@ -18,15 +18,16 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import Shape, annotations_of, inputs_of, is_constant, static_shape
 from qonnx_ext.graph.wrapper import LinearModelWrapper
-from qonnx_ext.verification.failures import UnsupportedError, UnverifiableError
+from qonnx_ext.verification.kernels.by_onnxruntime import expected_shapes
 from qonnx_ext.verification.kernels.common import Kernel
-from qonnx_ext.verification.kernels.standard import expected_shapes
-from qonnx_ext.verification.operators import layer_name, outputs_of
+from qonnx_ext.verification.roles import layer_name, outputs_of
+from qonnx_ext.verification.verdict import UnsupportedError, UnverifiableError
 
 
 def registered_operator(node: ir.Node) -> Any | None:
-    """Before qonnx had versions of custom operators, it gave them the default opset to run their inner nodes with."""
+    """Return the CustomOp that is registered for the node, if any."""
     assert node.graph is not None
+    # Before qonnx had versions of custom operators, it gave them the default opset for their inner nodes.
     version = node.graph.opset_imports[node.domain if hasattr(registry, "get_supported_versions") else ""]
     try:
         return registry.getCustomOp(ir.serde.serialize_node(node), onnx_opset_version=version)
@@ -34,26 +35,28 @@ def registered_operator(node: ir.Node) -> Any | None:
         return None
 
 
-def registered_kernel(node: ir.Node) -> Kernel:
-    operator = registered_operator(node)
-    if operator is None:
+def registry_kernel(node: ir.Node) -> Kernel:
+    """Make the kernel that calls the `execute_node` of a CustomOp."""
+    if (operator := registered_operator(node)) is None:
         cause = f"no custom operator is registered for it in domain {node.domain!r}"
         raise UnsupportedError(f"{describe(node)} is not supported: {cause}")
-    names, results = [value.name or "" for value in inputs_of(node)], [value.name for value in outputs_of(node)]
-    setting: list[tuple[onnx.GraphProto, list[Shape]]] = []
+    inputs = [value.name or "" for value in inputs_of(node)]
+    outputs = [value.name for value in outputs_of(node)]
+    graph, shapes = None, list[Shape]()
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        nonlocal graph, shapes
         try:
-            if layer_name(node):
-                operands = [_as_stream(operator, position, data) for position, data in enumerate(operands)]
-            tensors = dict(zip(names, operands))
-            if not setting:
+            tensors = dict(zip(inputs, operands))
+            # A stream has no shape, so FINN drops the Reshape before a layer.
+            if layer_name(node) and math.prod(shape := operator.get_normal_input_shape()) == operands[0].size:
+                tensors[inputs[0]] = operands[0].reshape(shape)
+            if graph is None:
                 graph = _surroundings(node, tensors)
-                setting.append((graph, _output_shapes(node, operator, graph, tensors)))
-            graph, shapes = setting[0]
-            context = {name: np.zeros(shape, np.float32) for name, shape in zip(results, shapes)} | tensors
+                shapes = _output_shapes(node, operator, graph, tensors)
+            context = {name: np.zeros(shape, np.float32) for name, shape in zip(outputs, shapes)} | tensors
             operator.execute_node(context, graph)
-            return [np.asarray(context[name]) for name in results]
+            return [np.asarray(context[name]) for name in outputs]
         except Exception as error:  # an operator may fail in any way
             kind = UnverifiableError if layer_name(node) else ModelError  # FINN has no working Python for some layers
             raise kind(f"qonnx cannot run {describe(node)}: {type(error).__name__}: {error}") from error
@@ -61,14 +64,11 @@ def registered_kernel(node: ir.Node) -> Kernel:
     return run
 
 
-def _as_stream(operator: Any, position: int, data: np.ndarray) -> np.ndarray:
-    """A stream has no shape, so FINN drops the Reshape before a layer."""
-    shape = operator.get_normal_input_shape() if position == 0 else data.shape
-    return data.reshape(shape) if math.prod(shape) == data.size else data
-
-
 def _surroundings(node: ir.Node, tensors: dict[str, np.ndarray]) -> onnx.GraphProto:
-    """What operators look up in the graph: their producer, constants and annotations. The whole would be quadratic."""
+    """Make a graph of what operators look up: their producer, constants and annotations.
+
+    Giving each operator the whole graph would take quadratic time.
+    """
     producers = [found for value in inputs_of(node)[:1] if (found := value.producer())]
     graph = onnx.GraphProto(node=map(ir.serde.serialize_node, [*producers, node]))
     for value in dict.fromkeys((*inputs_of(node), *outputs_of(node))):
@@ -87,7 +87,10 @@ def _surroundings(node: ir.Node, tensors: dict[str, np.ndarray]) -> onnx.GraphPr
 
 
 def _output_shapes(node: ir.Node, operator: Any, graph: onnx.GraphProto, tensors: dict[str, np.ndarray]) -> list[Shape]:
-    """Many operators take these from the blanks that they are given. The file's may be missing or stale."""
+    """Find the shapes of the outputs, which many operators read from the blank arrays that they are given.
+
+    Those that the file declares may be missing or stale, so they come second.
+    """
     declared = [static_shape(value) or () for value in outputs_of(node)]
     try:
         with warnings.catch_warnings():
@@ -101,7 +104,7 @@ def _output_shapes(node: ir.Node, operator: Any, graph: onnx.GraphProto, tensors
 
 @functools.cache
 def threshold_axis(rank: int, layout: str) -> int:
-    """The channel axis of a MultiThreshold. Versions of qonnx disagree, so this asks the installed one."""
+    """Ask the installed qonnx for the channel axis of a MultiThreshold, on which its versions disagree."""
     node = helper.make_node("MultiThreshold", ["x", "steps"], ["y"], domain="qonnx.custom_op.general", out_dtype="INT8")
     if layout:
         node.attribute.append(helper.make_attribute("data_layout", layout))

@@ -1,19 +1,22 @@
-"""The kinds of operators, as far as the verifier tells them apart. FINN's layers go by what they compute."""
+"""Sorts nodes by their role: the standard or QONNX operator that computes as they do.
+
+So a Thresholding layer has the role MultiThreshold, and is treated as one.
+"""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
+from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import HARDWARE_DOMAIN, attribute
 
 ONNXRUNTIME_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
 
-LAYERS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "MVAU", "VVAU"})
+WEIGHTED_SUMS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "MVAU", "VVAU"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
-SUMS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
+PLAIN_SUMS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
 QUANTIZERS = frozenset({"Quant", "BipolarQuant", "Trunc", "QuantizeLinear"})
 ROUNDINGS = frozenset({"Round", "Floor", "Ceil", "Sign", "FloatQuant"})
-MEASURES = frozenset({"Shape", "Size"})
 # Each result is an element of the first input.
 MOVEMENTS = frozenset(
     {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Slice", "Split", "Gather", "Expand"}
@@ -26,7 +29,7 @@ SELECTIONS = MOVEMENTS | frozenset(
     | {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
 )
 # Elementwise, with an error relative to the result.
-RELATIVE = frozenset({"LeakyRelu", "PRelu", "Sqrt", "Exp", "Pow", "Reciprocal", "Sum"})
+POWERS = frozenset({"LeakyRelu", "PRelu", "Sqrt", "Exp", "Pow", "Reciprocal", "Sum"})
 # Elementwise, with an error relative to 1 as well.
 CURVES = frozenset(
     {"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Log", "Softplus", "Softsign", "Atan", "Celu", "Gelu", "HardSwish"}
@@ -65,12 +68,12 @@ _FUNCTION_ATTRIBUTES = {"Pool": "Function", "ChannelwiseOp": "Func", "StreamingE
 
 
 def layer_name(node: ir.Node) -> str | None:
-    """For one of FINN's hardware layers, its name without the back end that was chosen for it."""
+    """Return the name of a hardware layer without `_hls` or `_rtl`, or None for any other node."""
     return node.op_type.removesuffix("_hls").removesuffix("_rtl") if node.domain.startswith(HARDWARE_DOMAIN) else None
 
 
 def role_of(node: ir.Node | None) -> str:
-    """The standard or QONNX operator that computes as this node does, whatever the layout."""
+    """Name the standard or QONNX operator that computes as this node does, whatever the layout."""
     if node is None:
         return ""
     if (layer := layer_name(node)) in _FUNCTION_ATTRIBUTES:
@@ -85,9 +88,15 @@ def role_of(node: ir.Node | None) -> str:
 
 
 def has_fused_thresholds(node: ir.Node) -> bool:
+    """Tell whether this is an MVAU or VVAU with an activation."""
     return layer_name(node) in ("MVAU", "VVAU") and not attribute(node, "noActivation", 0)
 
 
+def describe_tensor(value: ir.Value) -> str:
+    """Name a tensor in a message, by its producer if it has one."""
+    return f"the result of {describe(node)}" if (node := value.producer()) else repr(value.name)
+
+
 def outputs_of(node: ir.Node) -> list[ir.Value]:
-    """Those that are not omitted."""
+    """List the node's outputs that are not omitted."""
     return [value for value in node.outputs if value.name]

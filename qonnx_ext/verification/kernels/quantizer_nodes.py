@@ -1,7 +1,8 @@
-"""Quantizers by qonnx and onnxruntime, and by their specifications where those cannot run them."""
+"""Runs quantizers by qonnx and onnxruntime, and by their specifications where those cannot run them."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,9 +12,9 @@ from qonnx.custom_op.general.quant import resolve_rounding_mode
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import attribute, inputs_of, optional_input
+from qonnx_ext.verification.kernels.by_onnxruntime import onnxruntime_kernel
+from qonnx_ext.verification.kernels.by_registry import registered_operator
 from qonnx_ext.verification.kernels.common import Kernel, by_position, remembering, required
-from qonnx_ext.verification.kernels.registered import registered_operator
-from qonnx_ext.verification.kernels.standard import standard_kernel
 
 _ROUNDING_MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ROUND": np.round,
@@ -32,23 +33,22 @@ _PARAMETERS = {
     ("Trunc", 6): ("scale", "zero point", "bit width", "scale", "bit width"),
 }
 # The positions of the weights and of their zero point.
-_INTEGER_LAYERS = {
+WEIGHTS_OF_INTEGER_LAYERS = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (3, 5)),
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (1, 3)),
 }
-INTEGER_LAYERS = frozenset(_INTEGER_LAYERS)
 
 
 def qonnx_quantizer(node: ir.Node) -> Kernel:
-    """Quant, BipolarQuant and Trunc."""
+    """Make the kernel of a Quant, BipolarQuant or Trunc."""
     if (node.op_type, len(node.inputs)) not in _PARAMETERS or None in node.inputs:
         raise ValueError(f"it has {len(inputs_of(node))} inputs")
     if _mode(node) not in _ROUNDING_MODES:
         raise ModelError(f"{describe(node)} has the unknown rounding mode {_mode(node)!r}")
     operator = registered_operator(node)
-    if not _runs_as_specified(node, operator):
-        operator = None
-    checks = [remembering(_checker(node, role)) for role in _PARAMETERS[node.op_type, len(node.inputs)]]
+    operator = operator if _runs_as_specified(node, operator) else None
+    meanings = _PARAMETERS[node.op_type, len(node.inputs)]
+    checks = [remembering(functools.partial(_checked, node, meaning)) for meaning in meanings]
     names = [value.name for value in inputs_of(node)]
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -56,7 +56,7 @@ def qonnx_quantizer(node: ir.Node) -> Kernel:
         parameters = [aligned(check(data), x) for check, data in zip(checks, operands[1:])]
         has_many_widths = node.op_type != "BipolarQuant" and parameters[-1].size > 1  # no qonnx can run these
         if operator is None or has_many_widths:
-            return [specified(node, x, parameters)]
+            return [_by_specification(node, x, parameters)]
         context = dict(zip(names, [x, *parameters]))
         operator.execute_node(context, None)
         return [np.asarray(context[node.outputs[0].name], x.dtype if node.op_type != "Quant" else np.float32)]
@@ -64,8 +64,8 @@ def qonnx_quantizer(node: ir.Node) -> Kernel:
     return run
 
 
-def specified(node: ir.Node, x: np.ndarray, parameters: Sequence[np.ndarray]) -> np.ndarray:
-    """A QONNX quantizer's result by its specification."""
+def _by_specification(node: ir.Node, x: np.ndarray, parameters: Sequence[np.ndarray]) -> np.ndarray:
+    """Compute a QONNX quantizer's result as its specification says."""
     if node.op_type == "BipolarQuant":
         return np.asarray(np.where(x >= 0, parameters[0], -parameters[0]))
     scale, zero_point, *_, bits = parameters
@@ -84,13 +84,14 @@ def specified(node: ir.Node, x: np.ndarray, parameters: Sequence[np.ndarray]) ->
 
 
 def truncation_divisor(parameters: Sequence[np.ndarray]) -> np.ndarray:
+    """Return what a Trunc divides by: from its bit widths in the first version, else from its scales."""
     if len(parameters) == 4:
         return np.asarray(2 ** (parameters[2] - parameters[3]))
     return np.asarray(2 ** np.round(np.log2(parameters[3] / parameters[0])))
 
 
 def aligned(parameter: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Some exporters write a vector that fits only one axis of the input, and not the last."""
+    """Shape a parameter to broadcast to `x`. Some exporters write a vector for an axis other than the last."""
     if parameter.ndim != 1 or parameter.size == 1 or x.shape[-1:] in ((), (1,), parameter.shape):
         return parameter
     if x.shape.count(parameter.size) == 1:
@@ -103,7 +104,7 @@ def _mode(node: ir.Node) -> str:
 
 
 def _runs_as_specified(node: ir.Node, operator: object) -> bool:
-    """Older qonnx lacks some rounding modes, and runs Trunc's second version as the first."""
+    """Tell whether qonnx runs the node rightly. Older ones lack rounding modes and Trunc's second version."""
     try:
         resolve_rounding_mode(_mode(node))
         attributes = operator.get_nodeattr_types()  # type: ignore[attr-defined]
@@ -112,21 +113,16 @@ def _runs_as_specified(node: ir.Node, operator: object) -> bool:
     return node.op_type != "Trunc" or ("signed" in attributes) == (len(node.inputs) == 6)
 
 
-def _checker(node: ir.Node, role: str) -> Callable[[np.ndarray], np.ndarray]:
-    def checked(data: np.ndarray) -> np.ndarray:
-        numbers = data if data.dtype.kind == "f" else data.astype(np.float32)
-        is_meaningless = ~np.isfinite(numbers)
-        if role == "scale":
-            is_meaningless |= numbers == 0
-        elif role == "bit width":
-            is_meaningless |= (numbers < 1) | (numbers > 64)
-        is_stored = all(value.const_value is not None for value in inputs_of(node)[1:])
-        if is_stored and is_meaningless.any():
-            raise ModelError(f"{describe(node)} has a {role} of {numbers[is_meaningless].flat[0]:g}")
-        # The type of a scale or zero point decides the precision of the sum, so it stays. 2**bits overflows an int8.
-        return numbers if role == "bit width" else data
-
-    return checked
+def _checked(node: ir.Node, meaning: str, parameter: np.ndarray) -> np.ndarray:
+    """Refuse a stored scale, zero point or bit width that makes no sense."""
+    numbers = parameter if parameter.dtype.kind == "f" else parameter.astype(np.float32)
+    is_senseless = ~np.isfinite(numbers)
+    if meaning != "zero point":
+        is_senseless |= numbers == 0 if meaning == "scale" else (numbers < 1) | (numbers > 64)
+    if is_senseless.any() and all(value.const_value is not None for value in inputs_of(node)[1:]):
+        raise ModelError(f"{describe(node)} has a {meaning} of {numbers[is_senseless].flat[0]:g}")
+    # The type of a scale or zero point decides the precision of the sum, so it stays. 2**bits overflows an int8.
+    return numbers if meaning == "bit width" else parameter
 
 
 def _saturated(levels: np.ndarray, bits: np.ndarray, signed: int, narrow: int) -> np.ndarray:
@@ -136,7 +132,7 @@ def _saturated(levels: np.ndarray, bits: np.ndarray, signed: int, narrow: int) -
 
 
 def linear_parameters(node: ir.Node, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast to its input."""
+    """Return the scale and zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast to its input."""
     x, axis, block = operands[0], attribute(node, "axis", 1), attribute(node, "block_size", 0)
 
     def spread(data: np.ndarray) -> np.ndarray:
@@ -151,10 +147,13 @@ def linear_parameters(node: ir.Node, operands: Sequence[np.ndarray]) -> tuple[np
 
 
 def linear_quantizer(node: ir.Node) -> Kernel:
-    """QuantizeLinear and DequantizeLinear. Older onnxruntime has no blocks, and numpy cannot give it 4-bit tensors."""
+    """Make the kernel of a QuantizeLinear or DequantizeLinear.
+
+    Older onnxruntime has no blocks, and numpy cannot give it 4-bit tensors, so those are done here.
+    """
     target = _target_type(node) if node.op_type == "QuantizeLinear" else None
     if not is_packed(target) and not attribute(node, "block_size"):
-        return standard_kernel(node)
+        return onnxruntime_kernel(node)
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         scale, zero_point = linear_parameters(node, operands)
@@ -163,30 +162,36 @@ def linear_quantizer(node: ir.Node) -> Kernel:
         kind = target or (ir.DataType.from_numpy(operands[2].dtype) if len(operands) > 2 else ir.DataType.UINT8)
         low = -(2 ** (kind.bitwidth - 1)) if kind.name.startswith("INT") else 0
         levels = np.clip(np.round(operands[0] / scale) + zero_point, low, low + 2**kind.bitwidth - 1)
-        return [np.asarray(levels, unpacked_type(kind))]
+        return [np.asarray(levels, _unpacked_type(kind))]
 
     return run
 
 
 def packing_cast(node: ir.Node) -> Kernel:
-    """A Cast to integers of fewer than 8 bits, which wraps around."""
+    """Make the kernel of a Cast to integers of fewer than 8 bits, which wraps around."""
     kind = ir.DataType(required(node, "to"))
-    return lambda x: [x[0].astype(np.float32).astype(kind.numpy()).astype(unpacked_type(kind))]
+    return lambda x: [x[0].astype(np.float32).astype(kind.numpy()).astype(_unpacked_type(kind))]
 
 
 def is_packed(kind: ir.DataType | None) -> bool:
+    """Tell whether this is an integer type of fewer than 8 bits."""
     return kind is not None and kind.name in ("INT4", "UINT4", "INT2", "UINT2")
 
 
-def unpacked_type(kind: ir.DataType) -> np.dtype:
-    """Integers of fewer than 8 bits travel in bytes."""
+def unpacked(tensor: ir.TensorProtocol) -> np.ndarray:
+    """Return the data of a constant in the type in which kernels take it."""
+    return tensor.numpy().astype(_unpacked_type(tensor.dtype)) if is_packed(tensor.dtype) else tensor.numpy()
+
+
+def _unpacked_type(kind: ir.DataType) -> np.dtype:
+    """Return numpy's type for this one. Integers of fewer than 8 bits travel in bytes."""
     if not is_packed(kind):
         return kind.numpy()
     return np.dtype(np.int8 if kind.name.startswith("INT") else np.uint8)
 
 
 def _target_type(node: ir.Node) -> ir.DataType | None:
-    """That of a QuantizeLinear's result, where the graph states it."""
+    """Return the type of a QuantizeLinear's result, where the graph states it."""
     stated, value = attribute(node, "output_dtype"), optional_input(node, 2)
     while not stated and value is not None and (source := value.producer()) is not None:
         stated = attribute(source, "to") or getattr(attribute(source, "value"), "dtype", None)
@@ -197,8 +202,11 @@ def _target_type(node: ir.Node) -> ir.DataType | None:
 
 
 def integer_layer(node: ir.Node) -> Kernel:
-    """Without VNNI, onnxruntime's product of unsigned and signed bytes saturates. That of unsigned ones is exact."""
-    inner, (weights, zero_point) = standard_kernel(node), _INTEGER_LAYERS[node.op_type]
+    """Make the kernel of a layer such as QLinearConv, with its weights made unsigned.
+
+    Without VNNI, onnxruntime's product of unsigned and signed bytes saturates. That of unsigned ones is exact.
+    """
+    inner, (weights, zero_point) = onnxruntime_kernel(node), WEIGHTS_OF_INTEGER_LAYERS[node.op_type]
     unsigned = remembering(_unsigned)
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,14 +1,17 @@
-"""The result of a verification."""
+"""The result of a verification, and the errors that end one early."""
 
 from __future__ import annotations
 
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
+from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.files import PathLike, write_atomically
 
 
@@ -32,7 +35,7 @@ class Divergence:
 
 @dataclass
 class Report:
-    """True if the models are equivalent. `str()` gives the text that the command prints."""
+    """The verdict on two models: true if they are equivalent. `str()` gives what the command prints."""
 
     samples: int = 0  # how many were compared
     noise_flips: int = 0  # values within rounding noise of a quantizer's step that landed on its other side
@@ -47,7 +50,7 @@ class Report:
 
     @property
     def equivalent(self) -> bool:
-        """Whether there is a verdict, and no problem."""
+        """Tell whether there is a verdict, and no problem."""
         return not self.problems and self.unverified is None
 
     def __bool__(self) -> bool:
@@ -76,7 +79,7 @@ class Report:
         return f"NOT equivalent{start}" if self.problems else f"not verified{start}: {self.unverified}"
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON. An error without a finite size is None."""
+        """Return all but the failing input, ready for JSON. An error without a finite size is None."""
         divergence = asdict(self.divergence) if self.divergence else None
         if divergence:
             divergence["largest_error"] = _finite(divergence["largest_error"])
@@ -85,7 +88,7 @@ class Report:
         return fields | {"output_error": _finite(self.output_error), "divergence": divergence}
 
     def save_failing_input(self, path: PathLike) -> None:
-        """Write it as an .npz file that `verify` accepts as inputs."""
+        """Write the failing input as an .npz file that `verify` accepts as inputs."""
         if self.failing_input is None:
             raise ValueError("this report has no failing input")
         buffer = io.BytesIO()
@@ -107,3 +110,28 @@ class VerificationError(Exception):
 
     def __str__(self) -> str:
         return f"the result of {self.args[0]} is {self.report}"
+
+
+class UnverifiableError(ModelError):
+    """The model may be right, but is beyond the verifier. This becomes `Report.unverified`."""
+
+
+class UnsupportedError(ModelError):
+    """Every command refuses such a model as its input. As a second model it is unverified, and not broken."""
+
+
+class BrokenResultError(ModelError):
+    """The second model cannot be run. That is a verdict on it, and not bad input."""
+
+
+@contextmanager
+def blaming_second_model() -> Iterator[None]:
+    """Turn a ModelError, which would mean bad input, into a verdict on the second model."""
+    try:
+        yield
+    except (UnverifiableError, BrokenResultError):
+        raise
+    except UnsupportedError as error:
+        raise UnverifiableError(f"in the second model, {error}") from error
+    except ModelError as error:
+        raise BrokenResultError(f"the second model is broken: {error}") from error
