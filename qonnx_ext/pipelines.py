@@ -10,17 +10,15 @@ from __future__ import annotations
 import dataclasses
 from functools import partial
 
-import onnx_ir as ir
-
 from qonnx_ext.graph.editor import Editor, Fact
-from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.runner import Pass as Pass
 from qonnx_ext.graph.runner import contract
 from qonnx_ext.graph.runner import rewrite as rewrite
 from qonnx_ext.graph.runner import run as run
 from qonnx_ext.hardware.cost import Cost, cost_of_graph
 from qonnx_ext.hardware.requantization import replace_even_tables
-from qonnx_ext.hardware.selection.planning import Plan, carry_out, has_weights, plan
+from qonnx_ext.hardware.selection.obstacles import record_reasons
+from qonnx_ext.hardware.selection.planning import Plan, carry_out, plan
 from qonnx_ext.lowering import lower_to_streams
 from qonnx_ext.lowering.bipolar import annotate_doubled_counts, encode_bipolar_streams
 from qonnx_ext.lowering.decomposition import decompose_convolutions
@@ -122,50 +120,50 @@ def streamline(editor: Editor) -> None:
 # 4. Lower
 
 
-def lower(editor: Editor, options: Options) -> dict[ir.Node, Refusal]:
-    """For a streamlined graph, or one that is lowered already. Returns why nodes keep their form."""
-    refusals: dict[ir.Node, Refusal] = {}
-
-    def lower_streams(editor: Editor) -> None:
-        refusals.update(
-            lower_to_streams(editor, takes_float_inputs=options.quantizes_input or not has_weights(editor.graph))
-        )
-
-    def encode_bipolar(editor: Editor) -> None:
-        if encode_bipolar_streams(editor, fuses_thresholds=not options.standalone_thresholds):
-            analysis = analyse_corrections(editor)
-            commit(analysis)
-            annotate_doubled_counts(editor)
-
+def lower(editor: Editor, options: Options) -> None:
+    """Turn tensors into channels-last streams, and convolutions into windows and matrices."""
     if not options.keeps_stock_layers:
         run(editor, fold_stuck_channels, partial(decompose_convolutions, target=options.target))
-    run(editor, lower_streams, encode_bipolar)
-    return refusals
+    run(editor, partial(lower_to_streams, quantizes_input=options.quantizes_input))
+    if run(editor, partial(encode_bipolar_streams, fuses_thresholds=not options.standalone_thresholds)):
+        commit(analyse_corrections(editor))  # XNOR layers count bits, and what follows them makes up for that
+        run(editor, annotate_doubled_counts)
+    editor.facts |= Fact.LOWERED
+
+
+# 5. Select layers, and 6. type them
+
+
+def convert_to_hardware(editor: Editor, options: Options) -> None:
+    """Plan the hardware, write on the other nodes why they are none, and make the layers with their datatypes."""
+    chosen = plan_for(editor, options)
+    record_reasons(editor, chosen)
+    make_layers(editor, chosen)
 
 
 def plan_for(editor: Editor, options: Options) -> Plan:
-    """It lowers first, since the graph may come from anyone's streamlining."""
-    unlowered = lower(editor, options)
-    found = plan(editor, options)
-    return dataclasses.replace(found, refusals={node: unlowered.get(node, why) for node, why in found.refusals.items()})
+    """Choose each node's layers and its place. A graph from someone else's streamlining is lowered first."""
+    if Fact.LOWERED not in editor.facts or options.quantizes_input:
+        lower(editor, options)
+    return plan(editor, options)
 
 
 def make_layers(editor: Editor, chosen: Plan) -> None:
-    """Put the planned layers in place of their nodes, with their datatypes."""
-    run(
-        editor,
-        partial(carry_out, chosen=chosen),
-        partial(replace_even_tables, options=chosen.options),
-    )
+    """Put the planned layers in place of their nodes, and give them their datatypes."""
+    run(editor, partial(carry_out, chosen=chosen), partial(replace_even_tables, options=chosen.options))
 
 
 def withheld_saving(editor: Editor, options: Options) -> Cost | None:
-    """What the hardware for a streamlined graph costs more, because it keeps the layers that stock FINN would make."""
+    """Return what a streamlined graph's hardware costs more, because it keeps the layers that stock FINN would make."""
 
-    def price(variant: Options) -> Cost:
-        copy = editor.fork()[0]
+    def cost_with(variant: Options) -> Cost:
+        copy, _ = editor.fork()
         make_layers(copy, plan_for(copy, variant))
         return cost_of_graph(copy.graph)
 
-    saving = price(options) - price(dataclasses.replace(options, keeps_stock_layers=False, requant_from_bits=None))
+    with_savings = dataclasses.replace(options, keeps_stock_layers=False, requant_from_bits=None)
+    saving = cost_with(options) - cost_with(with_savings)
     return saving if saving.memory > 0 or saving.work > 0 else None
+
+
+# 7. Fold: FINN first chooses HLS or RTL for each layer, so `finn/steps.py` calls `hardware/folding.py` from here on.

@@ -20,6 +20,8 @@ class Fault(enum.Enum):
 
 @dataclass(frozen=True)
 class Target:
+    """One FINN: the layers that it has, what it gets wrong, and where its layers can do more."""
+
     name: str
     layers: frozenset[str]
     faults: frozenset[Fault] = frozenset()

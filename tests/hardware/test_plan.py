@@ -17,29 +17,14 @@ from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
 from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.requantization import fit_requant
-from qonnx_ext.hardware.selection.placement import Place
+from qonnx_ext.hardware.selection.obstacles import why_on_host
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.targets import FINN_MAIN, FINN_PLUS, TARGETS, Options
 from tests.helpers import networks
 from tests.helpers.builder import Graph, ints
 from tests.helpers.checks import assert_same_function, lower, lower_streamlined, op_types, streamline
-
-
-def hardware(model, **options):
-    editor = open_model(streamline(model))
-    plan = pipelines.plan_for(editor, Options(**options))
-    assert not plan.placed(Place.BLOCKING), {node.op_type: str(why) for node, why in plan.refusals.items()}
-    pipelines.make_layers(editor, plan)
-    return editor
-
-
-def layers(editor, kind=None):
-    return [node for node in editor.graph if is_finn_layer(node) and kind in (None, node.op_type)]
-
-
-def kinds(editor):
-    return [node.op_type for node in layers(editor)]
+from tests.helpers.plans import hardware, kinds, layers
 
 
 def dense_with(weights, source=lambda g: g.quant(g.input(1, 4))):
@@ -190,8 +175,8 @@ def test_an_hls_mvau_gets_the_simd_that_its_width_needs():
         hold_to_constraints(editor, FINN_PLUS)
 
 
-@pytest.mark.parametrize(("budget", "lanes"), [(96, (1, 1)), (24, (4, 1)), (6, (4, 4)), (1, (6, 8))])
-def test_folding_takes_the_fewest_lanes_that_meet_the_budget(budget, lanes):
+@pytest.mark.parametrize(("budget", "folding"), [(96, (1, 1)), (24, (4, 1)), (6, (4, 4)), (1, (6, 8))])
+def test_folding_takes_the_smallest_pe_and_simd_that_meet_the_budget(budget, folding):
     def cycles(node):
         return math.prod(attribute(node, a) // attribute(node, b) for a, b in (("MW", "SIMD"), ("MH", "PE")))
 
@@ -203,7 +188,7 @@ def test_folding_takes_the_fewest_lanes_that_meet_the_budget(budget, lanes):
             fold_for_cycles, target=FINN_PLUS, cycles=cycles, budget=budget, max_weight_bits=24, relaxes=True
         ),
     )
-    assert (attribute(layers(editor)[0], "SIMD"), attribute(layers(editor)[0], "PE")) == lanes
+    assert (attribute(layers(editor)[0], "SIMD"), attribute(layers(editor)[0], "PE")) == folding
 
 
 @given(*(st.integers(1, 12),) * 3, st.integers(1, 3))
@@ -233,7 +218,7 @@ def test_the_range_of_a_difference_of_tables_is_exact(seed):
 
 @settings(max_examples=30)
 @given(st.integers(0, 1000), st.sampled_from([0, 0.3]))
-def test_the_error_of_a_line_is_that_over_every_input(seed, bend):
+def test_the_error_of_a_requant_is_that_over_every_input(seed, bend):
     random, inputs = np.random.default_rng(seed), Range.between(-400, 500)
     steps = np.arange(63) ** (1 + bend) * random.uniform(0.4, 9, (3, 1)) + random.uniform(-450, 0, (3, 1))
     table = ThresholdTable.of_vectors(steps.astype(np.float32), -32).for_integers(inputs)
@@ -306,3 +291,23 @@ def test_streams_to_and_from_the_host_have_a_batch_of_one(make, target):
     assert_same_function(model, lower(model, target=target))
     streams = Design.of(hardware(model, target=target).graph).streams
     assert {stream.tensor.shape[0] for stream in streams if not (stream.writer and stream.reader)} == {1}
+
+
+def test_a_lowered_model_is_not_lowered_again_and_keeps_the_causes(monkeypatch):
+    g = Graph()
+    pooled = g.op("MaxPool", networks.stem(g, 6, 6), kernel_shape=[2, 2], dilations=[2, 2])
+    editor = open_model(lower(g.model(g.conv(pooled, 2))))
+    monkeypatch.delattr(pipelines, "lower")
+    assert "no dilation" in " ".join(map(str, pipelines.plan_for(editor, Options()).refusals.values()))
+
+
+def test_each_node_on_the_host_says_why():
+    g = Graph()
+    editor = open_model(streamline(g.model(g.op("Sin", g.conv(g.quant(g.input(1, 2, 4, 4)), 2)))))
+    pipelines.convert_to_hardware(editor, Options())
+    assert {node.op_type: why_on_host(node) for node in editor.graph if not is_finn_layer(node)} == {
+        "MultiThreshold": "it quantizes floats, so that the hardware takes integers",
+        "Transpose": "it only reorders, between your layout and the stream's",
+        "Mul": "it turns the hardware's integers into floats",
+        "Sin": "FINN has no layer for it",
+    }

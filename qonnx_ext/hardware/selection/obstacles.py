@@ -1,58 +1,101 @@
-"""The reasons of a plan: what blocks the partition, and which layers stay on the host."""
+"""Why nodes are not hardware: those that block the partition, the layers that stay on the host, and all others."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 
 import onnx_ir as ir
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.exchange import close_model, open_model
+from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import describe, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import is_finn_layer, is_op
+from qonnx_ext.graph.values import is_op
 from qonnx_ext.hardware.nodes import streams_of
 from qonnx_ext.hardware.selection.choice import Role
-from qonnx_ext.hardware.selection.placement import Place, place
+from qonnx_ext.hardware.selection.placement import Place, places_as_built, upstream
 from qonnx_ext.hardware.selection.planning import Plan
-from qonnx_ext.hardware.selection.reasons import Reason, listed
+from qonnx_ext.hardware.selection.reasons import REASON_KEY, Reason, listed
+from qonnx_ext.lowering import REFUSAL_KEY
 from qonnx_ext.ops.layers import LAYERS_AND_GEMM
+from qonnx_ext.ops.movement import RESHAPES
 from qonnx_ext.ops.qoperators import QOPERATORS, dynamic_quantizer_of
 from qonnx_ext.ops.ranges import declared_range
 from qonnx_ext.scales.form import FloatInput
 from qonnx_ext.scales.sweep import analyse_activations
 
-REASON_KEY = "qonnx_ext.reason"
+_WHY_KEY = "qonnx_ext.why_on_host"
+_BLOCKED = "these nodes lie between hardware layers but are none themselves, so there can be no single partition:"
+_UNPLANNED = "no step has made a hardware layer of it"
 
 
 def is_layer(node: ir.Node) -> bool:
-    """Whether it multiplies by weights and sums, in any format."""
+    """Tell whether a node multiplies by weights and sums, in any format."""
     quantized = QOPERATORS.get(node.op_type)
-    return is_op(node, *LAYERS_AND_GEMM, "XnorPopcountMatMul") or (
-        quantized is not None and quantized.op_type in LAYERS_AND_GEMM
-    )
+    is_quantized_layer = quantized is not None and quantized.op_type in LAYERS_AND_GEMM
+    return is_quantized_layer or is_op(node, *LAYERS_AND_GEMM, "XnorPopcountMatMul")
 
 
-def reasons_of(editor: Editor, plan: Plan) -> dict[ir.Node, Reason]:
-    """For the nodes that the user has to change. A node that is on floats only for another's sake is not among them."""
-    blocking, has_hardware = plan.placed(Place.BLOCKING), bool(plan.placed(Place.HARDWARE))
-    layers = [node for node in plan.placed(Place.HOST) if is_layer(node) or _is_embedding(node, plan)]
-    nodes = [*blocking, *layers] if blocking or layers or has_hardware else list(plan.refusals)[:1]
-    refusals = {node: plan.refusals[node] for node in nodes if node in plan.refusals}
+def record_reasons(editor: Editor, plan: Plan) -> None:
+    """Write on each node that is not hardware why that is so. Once the layers are made, they hide where floats began.
+
+    A node that the user has to change also gets a `Reason`, with advice.
+    """
+    reasons = _reasons(editor, plan)
+    before_hardware = upstream(list(plan.places), plan.placed(Place.HARDWARE))
+    for node, where in plan.places.items():
+        for key in (REASON_KEY, _WHY_KEY, REFUSAL_KEY):
+            node.metadata_props.pop(key, None)
+        if node in reasons:
+            reasons[node].write_on(node)
+        elif where is not Place.HARDWARE:
+            node.metadata_props[_WHY_KEY] = _ordinary_host_work(node, plan, is_before=node in before_hardware)
+
+
+def why_on_host(node: ir.Node) -> str:
+    """Return what the plan has recorded on a node that is not hardware."""
+    reason = Reason.recorded_on(node)
+    return reason.cause if reason else node.metadata_props.get(_WHY_KEY, _UNPLANNED)
+
+
+def _ordinary_host_work(node: ir.Node, plan: Plan, is_before: bool) -> str:
+    """Say why a node is on the host, though the user need not change it."""
+    reads_floats = any(declared_range(value) is None for value in streams_of(node))
+    gives_floats = declared_range(node.outputs[0]) is None
+    if is_op(node, "Transpose", *RESHAPES):
+        return "it only reorders, between your layout and the stream's"
+    if is_op(node, "Add", "Sub", "Mul", "Div") and len(streams_of(node)) == 1 and gives_floats:
+        return "it scales floats" if is_before else "it turns the hardware's integers into floats"
+    if is_op(node, "MultiThreshold", "Quant") and reads_floats and is_before:
+        return "it quantizes floats, so that the hardware takes integers"
+    if node in plan.refusals:
+        return str(plan.refusals[node])
+    if plan.choices[node].role is Role.FLOAT:
+        return "it works on floats, which hardware does only between layers"
+    return "it only rearranges" if plan.choices[node].role is Role.LINK else "it is not joined to the hardware"
+
+
+def _reasons(editor: Editor, plan: Plan) -> dict[ir.Node, Reason]:
+    """Return a reason for each node that the user has to change."""
+    blocking = plan.placed(Place.BLOCKING)
+    at_fault = blocking + [node for node in plan.placed(Place.HOST) if is_layer(node) or _is_embedding(node, plan)]
+    if not at_fault and not plan.placed(Place.HARDWARE):
+        at_fault = list(plan.refusals)[:1]
+    refusals = {node: plan.refusals[node] for node in at_fault if node in plan.refusals}
     if any(declared_range(value) is None for node in refusals for value in (*streams_of(node), *node.outputs)):
         refusals |= _causes_of_floats(editor, refusals)
-    named = {origin_of(why.node) for node, why in refusals.items() if is_layer(node) and why.node is not None}
+    blamed_by_layers = {origin_of(why.node) for node, why in refusals.items() if is_layer(node) and why.node}
 
     def is_bystander(node: ir.Node) -> bool:
+        """Tell whether a node is refused only for the sake of another, or is named in a layer's reason already."""
         reads_floats = isinstance(refusals[node], FloatInput) or refusals[node].code is Cause.READS_FLOATS
-        is_layout_change = is_op(node, "Transpose", "Reshape")  # most likely for the sake of a neighbour on the host
-        return not is_layer(node) and (reads_floats or is_layout_change or origin_of(node) in named)
+        changes_layout = is_op(node, "Transpose", "Reshape")  # most likely for a neighbour on the host
+        return not is_layer(node) and (reads_floats or changes_layout or origin_of(node) in blamed_by_layers)
 
-    culprits = [node for node in refusals if not is_bystander(node)]
-    if not any(node in blocking for node in culprits):
-        culprits += [node for node in refusals if node in blocking or not culprits]
+    culprits = [node for node in refusals if not is_bystander(node)] or list(refusals)
+    if set(blocking).isdisjoint(culprits):  # what blocks the build must not go unnamed
+        culprits += [node for node in blocking if node in refusals]
     return {node: _reason(node, refusals[node]) for node in culprits}
 
 
@@ -61,20 +104,27 @@ def _is_embedding(node: ir.Node, plan: Plan) -> bool:
 
 
 def _causes_of_floats(editor: Editor, refusals: dict[ir.Node, Refusal]) -> dict[ir.Node, Refusal]:
-    """Scale propagation knows where the floats began. It adds nodes, so it runs on a copy."""
-    copy = open_model(close_model(editor))
-    twins = {node.outputs[0].name: node for node in copy.graph}
-    analysis, found = analyse_activations(copy), {}
+    """Ask scale propagation where the floats began, for the nodes of which it knows more than the plan does."""
+    copy, twins = editor.fork()
+    copy.prune()  # the planned layers
+    analysis, causes = analyse_activations(copy), {}
     for node, own in refusals.items():
-        twin = twins[node.outputs[0].name]
-        form = analysis.forms.get(twin.outputs[0])
-        starts_floats = form is not None and form.cause is not None and form.cause.node is twin
-        cause = analysis.refusals.get(twin) or (form.cause if form and starts_floats else None)
-        if cause is not None and own.code in (Cause.READS_FLOATS, Cause.UNSUPPORTED, Cause.FLOAT_WEIGHTS):
-            is_more_exact = is_layer(node) or not isinstance(cause, FloatInput) or own.code is Cause.READS_FLOATS
-            if is_more_exact and (cause.code is not Cause.FLOAT_OPERATOR or isinstance(cause, FloatInput)):
-                found[node] = cause
-    return found
+        twin = twins[node]
+        cause, form = analysis.refusals.get(twin), analysis.forms.get(twin.outputs[0])
+        if cause is None and form and form.cause and form.cause.node is twin:  # floats begin at this node
+            cause = form.cause
+        if cause is not None and _says_more(cause, own, node):
+            causes[node] = cause
+    return causes
+
+
+def _says_more(cause: Refusal, own: Refusal, node: ir.Node) -> bool:
+    """Tell whether what scale propagation has against a node is more exact than the plan's own refusal."""
+    if own.code not in (Cause.READS_FLOATS, Cause.UNSUPPORTED, Cause.FLOAT_WEIGHTS):
+        return False
+    if isinstance(cause, FloatInput):
+        return is_layer(node) or own.code is Cause.READS_FLOATS
+    return cause.code is not Cause.FLOAT_OPERATOR
 
 
 def _reason(node: ir.Node, refusal: Refusal) -> Reason:
@@ -84,14 +134,6 @@ def _reason(node: ir.Node, refusal: Refusal) -> Reason:
     return Reason(refusal.code, origin_of(node), node.op_type, cause)
 
 
-def record_reasons(editor: Editor, plan: Plan) -> None:
-    """On the nodes, for the step that partitions. By then the float layers hide where the floats began."""
-    for node in plan.places:
-        node.metadata_props.pop(REASON_KEY, None)
-    for node, reason in reasons_of(editor, plan).items():
-        node.metadata_props[REASON_KEY] = json.dumps(reason.to_dict())
-
-
 @dataclass(frozen=True)
 class Obstacles:
     stop_the_build: bool
@@ -99,21 +141,16 @@ class Obstacles:
 
 
 def describe_obstacles(model: ModelWrapper) -> Obstacles:
-    """For a graph whose hardware layers are made, by us or by anyone."""
-    nodes = list(open_model(model).graph)
-    places = place(nodes, {node: Role.CORE for node in nodes if is_finn_layer(node)})
-    blocking = [node for node in nodes if places[node] is Place.BLOCKING]
+    """Say what keeps a graph from being one whole partition, after its hardware layers are made by us or by anyone."""
+    places = places_as_built(list(open_model(model).graph))
+    blocking = [node for node in places if places[node] is Place.BLOCKING]
     has_hardware = Place.HARDWARE in places.values()
-    at_fault = blocking or [node for node in nodes if is_layer(node) or REASON_KEY in node.metadata_props]
+    at_fault = blocking or [node for node in places if is_layer(node) or Reason.recorded_on(node)]
     if has_hardware and not at_fault:
         return Obstacles(False, "")
-    recorded = [node.metadata_props[REASON_KEY] for node in at_fault if REASON_KEY in node.metadata_props]
-    reasons = [Reason.from_dict(json.loads(text)) for text in recorded]
-    reasons = reasons or [_reason(node, Refusal("no step has made a hardware layer of it")) for node in at_fault]
+    reasons = list(filter(None, map(Reason.recorded_on, at_fault)))
+    reasons = reasons or [_reason(node, Refusal(_UNPLANNED)) for node in at_fault]
+    headline = "these layers stay on the host:" if has_hardware else "no layer becomes hardware:"
     if blocking:
-        headline = (
-            "these nodes lie between hardware layers but are none themselves, so there can be no single partition:"
-        )
-    else:
-        headline = "these layers stay on the host:" if has_hardware else "no layer becomes hardware:"
+        headline = _BLOCKED
     return Obstacles(bool(blocking) or not has_hardware, "\n".join([headline, *listed(reasons)]))

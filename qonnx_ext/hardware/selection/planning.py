@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import inputs_of, is_constant, is_finn_layer, is_op, shape_of, static_shape
-from qonnx_ext.hardware.nodes import add_layer, add_pass_through, kind_of, streams_of
+from qonnx_ext.graph.values import is_finn_layer, is_op, producer_of, shape_of, static_shape
+from qonnx_ext.hardware.nodes import add_layer, add_pass_through, kind_of, streams_of, vector_attributes
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.placement import Place, place
 from qonnx_ext.hardware.selection.rules import RULES
-from qonnx_ext.ops.layers import LAYERS
+from qonnx_ext.lowering import has_weights, refusal_to_lower
 from qonnx_ext.targets import Fault, Options
 
 
@@ -29,20 +29,32 @@ class Plan:
 
 
 def plan(editor: Editor, options: Options) -> Plan:
-    """The layers are made beside the graph, which computes as before. Unless it is carried out, pruning drops them."""
+    """Make each node's layers beside it. The graph computes as before, and pruning drops a plan not carried out."""
     planner, nodes = Planner(editor, options), list(editor.graph)
     for node in editor.nodes():
         try:
             if node not in planner.choices:
                 planner.choices[node] = _choose(planner, node)
             planner.has_core |= planner.choices[node].role is Role.CORE
-        except Refusal as refusal:
-            planner.refusals[node] = refusal.with_traceback(None)
+        except Refusal as refusal:  # if lowering has refused the node, that is the first cause
+            planner.refusals[node] = refusal_to_lower(node) or refusal.with_traceback(None)
     roles = {node: _role(node, choice) for node, choice in planner.choices.items()}
     if not planner.has_core and not has_weights(editor.graph):
         quantizers = [node for node in roles if is_op(node, "MultiThreshold")]
-        roles |= dict.fromkeys(quantizers or [node for node in roles if roles[node] is Role.STREAM], Role.CORE)
+        on_integers = [node for node in roles if roles[node] is Role.STREAM]
+        roles |= dict.fromkeys(quantizers or on_integers, Role.CORE)
     return Plan(options, place(nodes, roles), planner.choices, planner.refusals)
+
+
+def _choose(planner: Planner, node: ir.Node) -> Choice:
+    if is_finn_layer(node):  # a step of the user's has made it
+        return Choice(node.outputs, Role.CORE)
+    if node.op_type not in RULES or not is_op(node, node.op_type):
+        raise Refusal("FINN has no layer for it")
+    shapes = map(static_shape, (*streams_of(node), *node.outputs))
+    if not all(shape and all(shape) for shape in shapes):
+        raise Refusal("it works on a scalar, or on a shape that is empty or not static", Cause.NOT_STATIC)
+    return RULES[node.op_type](planner, node)
 
 
 def _role(node: ir.Node, choice: Choice) -> Role:
@@ -52,17 +64,13 @@ def _role(node: ir.Node, choice: Choice) -> Role:
     return choice.role
 
 
-def has_weights(graph: ir.Graph) -> bool:
-    """Without any, a model's hardware is its quantizers, or else its other nodes on integers."""
-    return any(is_op(node, *LAYERS, "XnorPopcountMatMul") for node in graph)
-
-
 def carry_out(editor: Editor, chosen: Plan) -> None:
+    """Put the planned layers in place of their nodes, and give each stream a single reader."""
     for node in chosen.placed(Place.HARDWARE):
         editor.cursor = node
         for old, new in zip(node.outputs, chosen.choices[node].outputs):
             if new is not None:
-                editor.replace(old, _present(new, chosen))
+                editor.replace(old, _latest(new, chosen))
     editor.cursor = None
     editor.prune()
     _duplicate_forks(editor)
@@ -70,8 +78,8 @@ def carry_out(editor: Editor, chosen: Plan) -> None:
         _accompany_lone_layers(editor)
 
 
-def _present(value: ir.Value, chosen: Plan) -> ir.Value:
-    """A node that needs no layer hands on its input, which may have been replaced itself by now."""
+def _latest(value: ir.Value, chosen: Plan) -> ir.Value:
+    """A node that needs no layer hands on its input, which may itself have been replaced. Return what replaced it."""
     while (producer := value.producer()) is not None and chosen.places.get(producer) is Place.HARDWARE:
         planned = chosen.choices[producer].outputs[producer.outputs.index(value)]
         if planned is None or planned is value:
@@ -80,52 +88,34 @@ def _present(value: ir.Value, chosen: Plan) -> ir.Value:
     return value
 
 
-def _choose(planner: Planner, node: ir.Node) -> Choice:
-    if is_finn_layer(node):  # a step of the user's has made it
-        return Choice(node.outputs, Role.CORE)
-    if node.op_type not in RULES or not is_op(node, node.op_type):
-        raise Refusal("FINN has no layer for it")
-    shapes = [static_shape(value) for value in (*inputs_of(node), *node.outputs) if not is_constant(value)]
-    if not all(shape and all(shape) for shape in shapes):
-        raise Refusal("it works on a scalar, or on a shape that is empty or not static", Cause.NOT_STATIC)
-    return RULES[node.op_type](planner, node)
-
-
-def _accompany_lone_layers(editor: Editor) -> None:
-    """A relay behind each layer that is joined to no other keeps it in the build."""
-    layers = list(filter(is_finn_layer, editor.graph))
-    for node in layers if len(layers) > 1 else ():
-        output = node.outputs[0]
-        neighbours = [*(value.producer() for value in streams_of(node)), *(reader for reader, _ in output.uses())]
-        if len(node.outputs) == 1 and not any(map(kind_of, neighbours)):
-            editor.cursor = node
-            moved = editor.copy(node, node.inputs)[0]
-            editor.replace(output, add_pass_through(editor, moved))
-    editor.cursor = None
-
-
 def _duplicate_forks(editor: Editor) -> None:
-    """A stream has one reader. The host's readers of a layer's result share one more stream."""
-    for node in editor.nodes():
-        for value in dict.fromkeys(streams_of(node)) if is_finn_layer(node) else ():
+    """Put DuplicateStreams behind a tensor that several layers read. The host's readers share one more copy."""
+    for node in filter(is_finn_layer, editor.nodes()):
+        for value in dict.fromkeys(streams_of(node)):
             ports = [(reader, position) for reader, position in value.uses() if is_finn_layer(reader)]
-            producer = value.producer()
             is_read_by_host = len(value.uses()) > len(ports) or value.is_graph_output()
-            leaves = is_read_by_host and producer is not None and is_finn_layer(producer)
-            if len(ports) + int(leaves) > 1:
-                _duplicate(editor, value, ports, leaves)
+            leaves_hardware = is_read_by_host and bool(kind_of(value.producer()))
+            if len(ports) + leaves_hardware > 1:
+                _duplicate(editor, value, ports, leaves_hardware)
 
 
-def _duplicate(editor: Editor, value: ir.Value, ports: list[tuple[ir.Node, int]], leaves: bool) -> None:
-    shape, count = shape_of(value), len(ports) + int(leaves)
-    sizes = {"NumChannels": shape[-1], "NumOutputStreams": count, "numInputVectors": list(shape[:-1])}
-    copies = add_layer(editor, "DuplicateStreams", [value], [shape] * count, PE=1, **sizes)
+def _duplicate(editor: Editor, value: ir.Value, ports: list[tuple[ir.Node, int]], leaves_hardware: bool) -> None:
+    shape, count = shape_of(value), len(ports) + leaves_hardware
+    attributes = {"NumOutputStreams": count, "PE": 1, **vector_attributes(shape)}
+    copies = add_layer(editor, "DuplicateStreams", [value], [shape] * count, **attributes)
     for copy in copies:
         copy.type = value.type
     for (reader, position), copy in zip(ports, copies):
         editor.set_input(reader, position, copy)
-    if leaves:
-        layer = copies[-1].producer()
-        assert layer is not None
+    if leaves_hardware:
         editor.replace(value, copies[-1])
-        editor.set_input(layer, 0, value)
+        editor.set_input(producer_of(copies[-1]), 0, value)  # that has redirected the new layer too
+
+
+def _accompany_lone_layers(editor: Editor) -> None:
+    """Put a pass-through behind each layer that is joined to no other, which FINN main would drop."""
+    has_several_layers = sum(map(is_finn_layer, editor.graph)) > 1
+    for node in filter(is_finn_layer, editor.nodes()):
+        neighbours = [*(value.producer() for value in streams_of(node)), *node.outputs[0].consumers()]
+        if has_several_layers and len(node.outputs) == 1 and not any(map(kind_of, neighbours)):
+            editor.replace(node.outputs[0], add_pass_through(editor, editor.copy(node, node.inputs)[0]))

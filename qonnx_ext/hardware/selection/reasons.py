@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from qonnx_ext.graph.refusal import Cause
 
-_WIDTH = 100
+REASON_KEY = "qonnx_ext.reason"
+_WRAPPER = textwrap.TextWrapper(
+    width=100, initial_indent=" " * 6, subsequent_indent=" " * 11, break_long_words=False, break_on_hyphens=False
+)
 _ADVICE = {
     Cause.UNSUPPORTED: "Replace it by operators that FINN has layers for, or move it before the first or behind the "
     "last layer.",
@@ -39,8 +45,10 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Reason:
+    """What the user has to change, for a node to become hardware."""
+
     code: Cause
-    node: str
+    node: str  # in the user's file
     op_type: str
     cause: str
 
@@ -56,9 +64,17 @@ class Reason:
     def from_dict(cls, fields: dict[str, str]) -> Reason:
         return cls(Cause(fields["code"]), fields["node"], fields["op_type"], fields["reason"])
 
+    def write_on(self, node: ir.Node) -> None:
+        node.metadata_props[REASON_KEY] = json.dumps(self.to_dict())
+
+    @classmethod
+    def recorded_on(cls, node: ir.Node) -> Reason | None:
+        text = node.metadata_props.get(REASON_KEY)
+        return cls.from_dict(json.loads(text)) if text else None
+
 
 def listed(reasons: Sequence[Reason]) -> list[str]:
-    """Nodes with the same cause share an entry."""
+    """Return the lines that tell these reasons. Nodes with the same cause share an entry."""
     groups: dict[tuple[Cause, str], list[Reason]] = {}
     for reason in dict.fromkeys(reasons):
         groups.setdefault((reason.code, reason.cause), []).append(reason)
@@ -66,8 +82,5 @@ def listed(reasons: Sequence[Reason]) -> list[str]:
     for group in groups.values():
         lines += [f"  {reason.op_type} {reason.node!r}" for reason in group]
         for label, text in (("why:", group[0].cause), ("fix:", group[0].advice)):
-            wrapper = textwrap.TextWrapper(
-                _WIDTH, f"      {label} ", " " * 11, break_long_words=False, break_on_hyphens=False
-            )
-            lines += wrapper.wrap(text)
+            lines += _WRAPPER.wrap(f"{label} {text}")
     return lines

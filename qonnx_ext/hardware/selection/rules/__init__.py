@@ -5,16 +5,16 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from qonnx_ext.hardware.selection.choice import Choice, Planner
-from qonnx_ext.hardware.selection.rules import arithmetic, images, matrices, routing, thresholds, wide_quantizers
+from qonnx_ext.hardware.selection.rules import arithmetic, images, products, quantizers, routing
 from qonnx_ext.ops.movement import RESHAPES
 
 RULES: dict[str, Callable[[Planner, ir.Node], Choice]] = {
-    "MatMul": matrices.matmul,
-    "XnorPopcountMatMul": matrices.matmul,
-    "Gather": matrices.lookup,
-    "MultiThreshold": thresholds.multithreshold,
-    "Quant": wide_quantizers.quant,
-    "TopK": thresholds.label_selection,
+    "MatMul": products.matmul,
+    "XnorPopcountMatMul": products.matmul,
+    "Gather": products.lookup,
+    "MultiThreshold": quantizers.multithreshold,
+    "Quant": quantizers.wide_quantizer,
+    "TopK": arithmetic.label_selection,
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max"), arithmetic.binary),
     "Relu": arithmetic.relu,
     "Softmax": arithmetic.softmax,

@@ -11,14 +11,11 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import Shape, attribute, input_of, produced_by, shape_of
 from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
-from qonnx_ext.lowering.images import window_of
-from qonnx_ext.lowering.layers import depthwise_kernel, is_zero_insertion
-from qonnx_ext.lowering.pools import repetitions
-from qonnx_ext.lowering.streams import numbered
+from qonnx_ext.lowering.images import NO_PADS, repetitions
+from qonnx_ext.lowering.products import depthwise_kernel, is_zero_insertion
+from qonnx_ext.lowering.views import numbered
 from qonnx_ext.ops.movement import move_data
 from qonnx_ext.ops.windows import Window, constant_padding, keeps_axes, pool_shift, pooled_axes
-
-_NO_PADS = (0, 0, 0, 0)
 
 
 def im2col(planner: Planner, node: ir.Node) -> Choice:
@@ -27,11 +24,11 @@ def im2col(planner: Planner, node: ir.Node) -> Choice:
         raise Refusal("FINN pads with zeros only")
     # The order of a depthwise window suits only the layer that it is made for.
     is_depthwise = reader is not None and depthwise_kernel(reader) is not None
-    return Choice([windows(planner, image, window_of(node), is_depthwise)], planner.role_for(image))
+    return Choice([window_layers(planner, image, _window_of(node), is_depthwise)], planner.role_for(image))
 
 
-def windows(planner: Planner, image: ir.Value, window: Window, is_depthwise: bool) -> ir.Value:
-    """One vector for each position of the window, tap by tap."""
+def window_layers(planner: Planner, image: ir.Value, window: Window, is_depthwise: bool) -> ir.Value:
+    """Add the padding, the crop and the ConvolutionInputGenerator that give a vector for each position of a window."""
     image = _padded(planner, image, window.pads)
     _, height, width, channels = shape_of(image)
     settings = zip((height, width), window.kernel, window.strides, window.dilations)
@@ -59,27 +56,28 @@ def windows(planner: Planner, image: ir.Value, window: Window, is_depthwise: boo
     )
 
 
-def window_pool(
-    planner: Planner, patches: ir.Value, kernel: Shape, shape: Shape, function: str, shift: int = 0
+def pool_layer(
+    planner: Planner, windows: ir.Value, kernel: Shape, shape: Shape, function: str, shift: int = 0
 ) -> ir.Value:
-    """Over depthwise windows. FINN's QuantAvgPool is a sum and a shift, so it serves as a plain sum too."""
+    """Add a Pool of depthwise windows. FINN's QuantAvgPool is a sum and a shift, so it serves as a plain sum too."""
     sizes = {"Channels": shape[3], "KernelSize": list(kernel), "OutImgDims": list(shape[1:3])}
-    return planner.layer("Pool", [patches], shape, PE=1, Function=function, Size=shift, **sizes)
+    return planner.layer("Pool", [windows], shape, PE=1, Function=function, Size=shift, **sizes)
 
 
 def max_pool(planner: Planner, node: ir.Node) -> Choice:
     image, shape = _image(node), shape_of(node.outputs[0])
-    bounds, window = planner.comparable(image), window_of(node)
+    bounds, window = planner.comparable_integers(image), _window_of(node)
     if any(window.pads) and bounds.min < 0:
         raise Refusal("it pads signed values, and FINN pads with zeros only")
     size = shape_of(image)[1:3]
     tiles = window.kernel == window.strides and not any(window.pads) and not np.mod(size, window.kernel).any()
-    is_square_or_signal = (size[1] == 1 and bounds.bits > 1) or (size[0] == size[1] > 1 and len({*window.kernel}) == 1)
-    if planner.has("StreamingMaxPool") and tiles and is_square_or_signal:
+    is_signal = size[1] == 1 and bounds.bits > 1
+    is_square = size[0] == size[1] > 1 and window.kernel[0] == window.kernel[1]
+    if planner.has("StreamingMaxPool") and tiles and (is_signal or is_square):
         sizes = {"ImgDim": list(size), "PoolDim": list(window.kernel), "NumChannels": shape[3]}
         return Choice([planner.layer("StreamingMaxPool", [image], shape, PE=1, **sizes)])
-    patches = windows(planner, image, window, is_depthwise=True)
-    return Choice([window_pool(planner, patches, window.kernel, shape, "MaxPool")])
+    windows = window_layers(planner, image, window, is_depthwise=True)
+    return Choice([pool_layer(planner, windows, window.kernel, shape, "MaxPool")])
 
 
 def truncating_pool(planner: Planner, node: ir.Node) -> Choice:
@@ -87,10 +85,9 @@ def truncating_pool(planner: Planner, node: ir.Node) -> Choice:
         raise Refusal("it is not channels-last")
     image, kernel, stride = _image(node), attribute(node, "kernel"), attribute(node, "stride")
     planner.integers(image)
-    shift = pool_shift(node)
-    window = Window((kernel, kernel), (stride, stride), (1, 1), _NO_PADS)
-    patches = windows(planner, image, window, is_depthwise=True)
-    return Choice([window_pool(planner, patches, window.kernel, shape_of(node.outputs[0]), "QuantAvgPool", shift)])
+    window, shift = Window((kernel, kernel), (stride, stride), (1, 1), NO_PADS), pool_shift(node)
+    windows = window_layers(planner, image, window, is_depthwise=True)
+    return Choice([pool_layer(planner, windows, window.kernel, shape_of(node.outputs[0]), "QuantAvgPool", shift)])
 
 
 def global_sum(planner: Planner, node: ir.Node) -> Choice:
@@ -102,8 +99,8 @@ def global_sum(planner: Planner, node: ir.Node) -> Choice:
     if height == width:  # this layer reads `height` squared pixels, whatever the width
         sizes = {"NumChannels": channels, "numInputVectors": [1, height, width]}
         return Choice([planner.layer("GlobalAccPool", [image], shape, PE=1, **sizes)])
-    patches = windows(planner, image, Window((height, width), (1, 1), (1, 1), _NO_PADS), is_depthwise=True)
-    return Choice([window_pool(planner, patches, (height, width), shape, "QuantAvgPool")])
+    windows = window_layers(planner, image, Window((height, width), (1, 1), (1, 1), NO_PADS), is_depthwise=True)
+    return Choice([pool_layer(planner, windows, (height, width), shape, "QuantAvgPool")])
 
 
 def pad(planner: Planner, node: ir.Node) -> Choice:
@@ -144,7 +141,7 @@ def upsample(planner: Planner, node: ir.Node) -> Choice:
 
 
 def zero_insertion(planner: Planner, node: ir.Node) -> Choice:
-    """ONNX can spell it only channels-first, so lowering puts it between two Transposes. These cancel with ours."""
+    """Make one FMPadding_Pixel of three nodes: the ConvTranspose that lowering writes, and the Transposes around it."""
     source, output = input_of(node), node.outputs[0]
     planner.integers(source)
     before, after = produced_by(source, "Transpose"), planner.sole_reader(output, "Transpose")
@@ -159,7 +156,15 @@ def zero_insertion(planner: Planner, node: ir.Node) -> Choice:
     return Choice([None])
 
 
+def _window_of(node: ir.Node) -> Window:
+    """Read the window of an Im2Col or a MaxPoolNHWC, which name their attributes differently."""
+    names = ("kernel_size", "stride", "pad_amount") if node.op_type == "Im2Col" else ("kernel_shape", "strides", "pads")
+    kernel, strides, pads = (tuple(attribute(node, name, ())) for name in names)
+    return Window(kernel, strides or (1, 1), tuple(attribute(node, "dilations", (1, 1))), pads or NO_PADS)
+
+
 def _image(node: ir.Node) -> ir.Value:
+    """Return the node's input, or refuse unless that is one image."""
     image = input_of(node)
     if len(shape_of(image)) != 4 or shape_of(image)[0] != 1:
         raise Refusal("it does not read one channels-last image")
