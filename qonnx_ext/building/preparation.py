@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +10,9 @@ from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines
 from qonnx_ext.building.request import Request
-from qonnx_ext.errors import ModelError, ModelWarning
-from qonnx_ext.graph.exchange import open_model
+from qonnx_ext.errors import ModelError
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.graph.values import shape_of
 from qonnx_ext.passes.cleanup.batch import set_batch_to_one
@@ -23,6 +23,13 @@ from qonnx_ext.spellings import input_quant
 from qonnx_ext.transformations import QuantizeInput
 
 _SOURCE_KEY = "qonnx_ext.source"  # in a folder's model.onnx: the name of the user's file
+
+
+def at_input_shape(model: ModelWrapper, input_shape: InputSize) -> ModelWrapper:
+    """Apply `--input-shape`."""
+    if input_shape is None:
+        return model
+    return pipelines.rewrite(model, functools.partial(pipelines.infer_static_shapes, input_size=input_shape))
 
 
 def with_input_quantizers(model: ModelWrapper, options: str | Sequence[str] | None) -> ModelWrapper:
@@ -36,40 +43,32 @@ def with_input_quantizers(model: ModelWrapper, options: str | Sequence[str] | No
     return model
 
 
-def without_constant_outputs(model: ModelWrapper) -> tuple[ModelWrapper, list[str]]:
-    """Also returns a line that names them, if there were any."""
-    result = pipelines.rewrite(model, pipelines.infer_static_shapes, remove_constant_outputs)
-    kept = {value.name for value in result.graph.output}
-    dropped = [repr(value.name) for value in model.graph.output if value.name not in kept]
-    return result, [f"dropped constant outputs: {', '.join(dropped)}"] if dropped else []
+def drop_constant_outputs(editor: Editor) -> None:
+    """Drop the outputs that hardware cannot have, with a note that names them."""
+    names = [value.name for value in editor.graph.outputs]
+    pipelines.run(editor, pipelines.infer_static_shapes, remove_constant_outputs)
+    kept = {value.name for value in editor.graph.outputs}
+    if dropped := [repr(name) for name in names if name not in kept]:
+        editor.notes.append(f"dropped constant outputs: {', '.join(dropped)}")
 
 
-def with_batch_of_one(model: ModelWrapper, input_size: InputSize = None) -> ModelWrapper:
-    """The very model that is given, if its batch is 1 already or has to stay."""
-    editor = open_model(model)
-    pipelines.run(editor, functools.partial(pipelines.infer_static_shapes, input_size=input_size))
-    if all(len(shape_of(value)) < 2 or shape_of(value)[0] < 2 for value in editor.graph.inputs):
-        return model
-    changes: list[bool] = []
-    make_static = functools.partial(pipelines.make_static, input_size=input_size)
-    result = pipelines.rewrite(model, make_static, lambda editor: changes.append(set_batch_to_one(editor)))
-    return result if any(changes) else model
+def prepare(editor: Editor) -> None:
+    """Make the changes that every build makes, and that leave the result for each sample as it is."""
+    pipelines.run(editor, drop_constant_outputs, make_origins_unique)
+    if any(len(shape_of(value)) > 1 and shape_of(value)[0] > 1 for value in editor.graph.inputs):
+        pipelines.run(editor, pipelines.make_static, set_batch_to_one, pipelines.infer_static_shapes)
 
 
 def prepare_for_build(request: Request) -> tuple[ModelWrapper, list[str]]:
-    """The model that is built and verified against, and what was changed or assumed on the way to it."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ModelWarning)
-        shaped = functools.partial(pipelines.infer_static_shapes, input_size=request.input_shape)
-        model = pipelines.rewrite(load_model(request.source), shaped, make_origins_unique)
-        model, notes = without_constant_outputs(model)
-        model = with_input_quantizers(with_batch_of_one(model), request.input_quant)
-    notes += [str(warning.message) for warning in caught if issubclass(warning.category, ModelWarning)]
+    """Return the model that is built, and notes on what was changed or assumed on the way to it."""
+    model = at_input_shape(load_model(request.source), request.input_shape)
+    editor = open_model(with_input_quantizers(model, request.input_quant))
+    pipelines.run(editor, prepare)
     if request.input_quant:
-        notes.append("--input-quant rounds data that is off its grid, and the verification takes that as given")
-    if source_name(model) is None:
-        model.model.metadata_props.add(key=_SOURCE_KEY, value=Path(request.source).name.encode(errors="replace"))
-    return model, list(dict.fromkeys(notes))
+        editor.notes.append("--input-quant rounds data that is off its grid, and the verification takes that as given")
+    file_name = Path(request.source).name.encode(errors="replace").decode()
+    editor.model.metadata_props.setdefault(_SOURCE_KEY, file_name)
+    return close_model(editor), list(dict.fromkeys(editor.notes))
 
 
 def source_name(model: ModelWrapper) -> str | None:

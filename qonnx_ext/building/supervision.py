@@ -38,9 +38,10 @@ from qonnx_ext.verification.builds import load_step
 
 Step = Callable[[ModelWrapper, Any], ModelWrapper]
 
-_PARTITION_STEP = "step_create_dataflow_partition"
+_FIRST_STEP, _PARTITION_STEP = "step_qonnx_to_finn", "step_create_dataflow_partition"
+_QUADRATIC_CHECK = "check_all_tensor_shapes_specified"  # qonnx runs it on every model that FINN loads
 _STAGES = {  # by the step with which each begins
-    "step_qonnx_to_finn": "Turning quantizers into thresholds",
+    _FIRST_STEP: "Turning quantizers into thresholds",
     "step_streamline": "Streamlining to integers",
     "step_convert_to_hw": "Making hardware layers",
     "step_specialize_layers": "Folding for the frame rate",
@@ -69,6 +70,7 @@ class Build:
     progress: Callable[[str], None]
     _outcome: Outcome = field(init=False)
     _needs_vivado: bool = field(init=False)
+    _loading: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # open until the first step
     _error: tuple[str, BaseException] | None = None  # FINN's builder only prints what a step raises
 
     def run(self, notes: list[str]) -> Outcome:
@@ -99,7 +101,11 @@ class Build:
             self._catch_up()
         wrap_steps(self.cfg, self._watched)
         try:
-            status = upstream.builder_module("build_dataflow").build_dataflow_cfg(str(self.model_path), self.cfg)
+            with self._loading:
+                if step_names(self.cfg)[1][0] == _FIRST_STEP:  # which is ours, and checks the model in linear time
+                    unchecked = upstream.method_replaced(ModelWrapper, _QUADRATIC_CHECK, lambda *_, **__: True)
+                    self._loading.enter_context(unchecked)
+                status = upstream.builder_module("build_dataflow").build_dataflow_cfg(str(self.model_path), self.cfg)
         except Exception as error:  # FINN's builder may fail in any way
             status, self._error = 1, self._error or ("FINN's builder", error)
         if self._error is not None:
@@ -116,6 +122,7 @@ class Build:
 
         @functools.wraps(step)
         def run_watched(model: ModelWrapper, cfg: Any) -> ModelWrapper:
+            self._loading.close()
             if name in _STAGES or self._outcome.hardware is not None:
                 self.progress(_STAGES.get(name, f"Running step: {name}"))
             try:

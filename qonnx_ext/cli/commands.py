@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 import json
 import sys
-import warnings
 from argparse import Namespace
 from pathlib import Path
 
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines, verification
-from qonnx_ext.building.preparation import with_batch_of_one, with_input_quantizers, without_constant_outputs
+from qonnx_ext.building.preparation import at_input_shape, drop_constant_outputs, prepare, with_input_quantizers
 from qonnx_ext.cli.terminal import say
-from qonnx_ext.errors import ModelError, ModelWarning
+from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.placeholders import put_placeholders
+from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import load_model, output_path, save_model, write_atomically
 from qonnx_ext.graph.names import give_readable_names
+from qonnx_ext.graph.runner import collector_paused
 from qonnx_ext.passes.cleanup.outputs import keep_outputs
 from qonnx_ext.report.conversion_summary import summarize
 from qonnx_ext.report.forecast import forecast
@@ -38,7 +39,10 @@ def convert(arguments: Namespace) -> int:
     reference = with_input_quantizers(reference, arguments.input_quant)
     summary: list[str] = []
     if not arguments.keep_output:
-        reference, summary = without_constant_outputs(reference)
+        reference = pipelines.rewrite(reference, pipelines.infer_static_shapes)
+        editor = open_model(reference)
+        pipelines.run(editor, drop_constant_outputs)
+        reference, summary = close_model(editor), editor.notes
     passes: list[pipelines.Pass] = [functools.partial(pipelines.convert, max_bits=arguments.max_bits)]
     if not arguments.no_streamline:
         passes.append(pipelines.streamline)
@@ -61,12 +65,10 @@ def verify(arguments: Namespace) -> int:
 
 
 def explain(arguments: Namespace) -> int:
-    model, name = with_input_quantizers(load_model(arguments.model), arguments.input_quant), Path(arguments.model).name
-    found = forecast(model, arguments.input_shape, arguments.max_bits, _options(arguments))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ModelWarning)
-        if with_batch_of_one(model, arguments.input_shape) is not model:
-            found.notes.append("`qonnx-ext build` will set the batch size to 1, since the samples are independent")
+    model = at_input_shape(load_model(arguments.model), arguments.input_shape)
+    model, name = with_input_quantizers(model, arguments.input_quant), Path(arguments.model).name
+    with collector_paused():
+        found = forecast(model, prepare, max_bits=arguments.max_bits, options=_options(arguments))
     if arguments.svg is not None:
         _write_beside(arguments.model, arguments.svg, ".svg", render_svg(found, name))
     if arguments.html is not None:

@@ -15,12 +15,12 @@ from qonnx_ext import pipelines
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
+from qonnx_ext.graph.runner import Pass
 from qonnx_ext.graph.values import is_finn_layer, values_read
 from qonnx_ext.hardware.selection.choice import Role
 from qonnx_ext.hardware.selection.obstacles import REASON_KEY, is_layer, record_reasons
 from qonnx_ext.hardware.selection.placement import Place, downstream, place
 from qonnx_ext.hardware.selection.reasons import Reason, listed
-from qonnx_ext.passes.cleanup.input_shapes import InputSize
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
 from qonnx_ext.report.wording import counted
 from qonnx_ext.targets import DEFAULT_MAX_BITS, Options, Target
@@ -103,15 +103,11 @@ class Forecast:
 
 
 def forecast(
-    model: ModelWrapper,
-    input_size: InputSize = None,
-    max_bits: int = DEFAULT_MAX_BITS,
-    options: Options | None = None,
+    model: ModelWrapper, *preparation: Pass, max_bits: int = DEFAULT_MAX_BITS, options: Options | None = None
 ) -> Forecast:
     """Run the passes of a build as far as the hardware layers, and read the result as a build's is read."""
     editor, options = open_model(model), options or Options()
-    make_static = functools.partial(pipelines.make_static, input_size=input_size)
-    pipelines.run(editor, make_static, remove_constant_outputs, make_origins_unique)
+    pipelines.run(editor, *preparation, pipelines.make_static, remove_constant_outputs, make_origins_unique)
     found = _outline(editor, options.target)
     pipelines.run(editor, functools.partial(pipelines.convert, max_bits=max_bits), pipelines.streamline)
     return _planned(found, editor, options)

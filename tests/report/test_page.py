@@ -48,7 +48,7 @@ def test_explain_promises_a_batch_of_one_only_where_build_sets_it(mixes_samples,
     x = g.conv(g.quant(g.input(4, 2, 4, 4)), 2)
     g.model(g.op("Softmax", x, axis=0 if mixes_samples else 1)).save(str(tmp_path / "m.onnx"))
     assert main(["explain", str(tmp_path / "m.onnx"), *options]) == 0
-    assert ("will set the batch size to 1" in capsys.readouterr().out) == (not mixes_samples and not options)
+    assert ("is set to 1" in capsys.readouterr().out) == (not mixes_samples and not options)
 
 
 def test_without_finn_build_says_how_to_get_one_and_writes_nothing(tmp_path, monkeypatch, capsys):
