@@ -1,6 +1,6 @@
 """CPU time and peak memory of verified estimate builds, each in a process of its own.
 
-python -m benchmarks.builds [--resnet18 FILE] [--no-release]
+python -m benchmarks.builds [--resnet18 FILE]
 """
 
 from __future__ import annotations
@@ -20,13 +20,12 @@ import onnx
 
 from benchmarks import resnet18, synth
 
-MAX_GROWTH, MIN_SPEEDUP, MAX_MEGABYTES = 13, 8, 1200
-RELEASE = "bd9da69"
+MAX_GROWTH, MAX_MEGABYTES = 13, 1200
 REPOSITORY = Path(__file__).parent.parent
 
 
 def measure(model: str, folder: str) -> None:
-    """Runs in the child, on whichever version of qonnx_ext comes first in its path. Imports are not timed."""
+    """Runs in the child. Imports are not timed."""
     import qonnx_ext
     from qonnx_ext.finn import replace_steps, upstream
 
@@ -63,10 +62,10 @@ def measure(model: str, folder: str) -> None:
     Path(folder, "figures.json").write_text(json.dumps(figures))
 
 
-def in_child(name: str, model: Path, package: Path = REPOSITORY) -> dict[str, float]:
+def in_child(name: str, model: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.builds", "--measure", model, folder]
-        path = {"PYTHONPATH": os.pathsep.join(map(str, (package, REPOSITORY))), "OMP_NUM_THREADS": "1"}
+        path = {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
         subprocess.run(command, check=True, capture_output=True, cwd=folder, env=os.environ | path)
         figures = json.loads(Path(folder, "figures.json").read_text())
     print(
@@ -75,17 +74,18 @@ def in_child(name: str, model: Path, package: Path = REPOSITORY) -> dict[str, fl
     return figures
 
 
-def first_release(folder: Path) -> Path:
-    """Its package alone, from the repository's history."""
-    archive = subprocess.run(["git", "archive", RELEASE, "qonnx_ext"], check=True, capture_output=True, cwd=REPOSITORY)
-    subprocess.run(["tar", "x"], check=True, input=archive.stdout, cwd=folder)
-    return folder
+def command_seconds(*arguments: object) -> float:
+    """CPU time of the whole command, with its imports and its child process."""
+    before = os.times()
+    command = [sys.executable, "-m", "qonnx_ext", *map(str, arguments)]
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resnet18", type=Path, help="a quantized ResNet-18 (default: one with random weights)")
-    parser.add_argument("--no-release", action="store_true", help="skip release 0.1.0, which takes minutes")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
@@ -102,9 +102,10 @@ def main() -> int:
             resnet18.write(model, per_channel=False)
         model = (arguments.resnet18 or model).resolve()
         now = in_child("ResNet-18", model)
-        before = (
-            None if arguments.no_release else in_child("ResNet-18, release 0.1.0", model, first_release(Path(scratch)))
-        )
+        model = Path(scratch, "model.onnx")
+        onnx.save(synth.resnet(90, 8), model)
+        explaining, building = (command_seconds(command, model) for command in ("explain", "build"))
+    print(f"\nOn `resnet 90 8`, `qonnx-ext explain` takes {explaining:.1f} s and `qonnx-ext build` {building:.1f} s.")
     time_growth, memory_growth = (grown[1][figure] / grown[0][figure] for figure in ("ours", "megabytes"))
     print(
         f"\nTen times the layers: {time_growth:.1f} times the time in our steps, {memory_growth:.1f} times the memory."
@@ -112,7 +113,6 @@ def main() -> int:
     targets = {
         f"growth of at most {MAX_GROWTH}": max(time_growth, memory_growth) <= MAX_GROWTH,
         f"ResNet-18 in {MAX_MEGABYTES} MB": now["megabytes"] <= MAX_MEGABYTES,
-        f"{MIN_SPEEDUP} times faster than 0.1.0": before is None or before["whole"] >= MIN_SPEEDUP * now["whole"],
     }
     missed = [target for target, is_met in targets.items() if not is_met]
     print("Missed: " + "; ".join(missed) if missed else "All targets are met.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +16,8 @@ from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.runner import Pass
 from qonnx_ext.graph.values import is_finn_layer, values_read
-from qonnx_ext.hardware.selection.choice import Role
-from qonnx_ext.hardware.selection.obstacles import REASON_KEY, is_layer, record_reasons
-from qonnx_ext.hardware.selection.placement import Place, downstream, place
+from qonnx_ext.hardware.selection.obstacles import is_layer
+from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_built
 from qonnx_ext.hardware.selection.reasons import Reason, listed
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
 from qonnx_ext.report.wording import counted
@@ -110,12 +108,15 @@ def forecast(
     pipelines.run(editor, *preparation, pipelines.make_static, remove_constant_outputs, make_origins_unique)
     found = _outline(editor, options.target)
     pipelines.run(editor, functools.partial(pipelines.convert, max_bits=max_bits), pipelines.streamline)
-    return _planned(found, editor, options)
+    pipelines.convert_to_hardware(editor, options)
+    return _placed(found, editor.graph)
 
 
 def forecast_of_streamlined(model: ModelWrapper, options: Options) -> Forecast:
     editor = open_model(model)
-    return _planned(_outline(editor, options.target), editor, options)
+    found = _outline(editor, options.target)
+    pipelines.convert_to_hardware(editor, options)
+    return _placed(found, editor.graph)
 
 
 def outline(model: ModelWrapper, target: Target) -> Forecast:
@@ -144,25 +145,18 @@ def _outline(editor: Editor, target: Target) -> Forecast:
     return Forecast(target.name, inputs, outputs, _parts(editor.graph), list(editor.notes))
 
 
-def _planned(outlined: Forecast, editor: Editor, options: Options) -> Forecast:
-    pipelines.lower(editor, options)  # as step_streamline does
-    plan = pipelines.plan_for(editor, options)
-    record_reasons(editor, plan)
-    pipelines.make_layers(editor, plan)
-    return _placed(outlined, editor.graph)
-
-
 def _placed(outlined: Forecast, graph: ir.Graph) -> Forecast:
     parts = {part.name: dataclasses.replace(part, layers=[]) for part in outlined.parts}
     nodes, notes = list(graph), list(outlined.notes)
-    places = place(nodes, {node: Role.CORE for node in nodes if is_finn_layer(node)})
+    places = places_as_built(nodes)
     has_hardware = Place.HARDWARE in places.values()
     for node in filter(is_finn_layer, nodes):
         if origin_of(node) in parts:
             parts[origin_of(node)].place = Place.HARDWARE
             parts[origin_of(node)].layers.append(node.op_type)
-    for node in (node for node in nodes if REASON_KEY in node.metadata_props and not is_finn_layer(node)):
-        reason = Reason.from_dict(json.loads(node.metadata_props[REASON_KEY]))
+    for node in nodes:
+        if is_finn_layer(node) or (reason := Reason.recorded_on(node)) is None:
+            continue
         part = parts.setdefault(reason.node, Part(reason.node, reason.op_type, [], is_layer(node)))
         if not is_layer(node) and places[node] is Place.HOST and has_hardware:
             notes.append(f"{part.op_type} {part.name!r} stays on the host: {reason.cause}")
