@@ -1,6 +1,7 @@
 PYTHON ?= python3
 UV := .venv/bin/uv pip install --quiet
 PYTEST := -m pytest --numprocesses 2 --quiet
+COVERAGE ?=
 VERILATOR_VERSION := 5.052
 HLS4ML_VERSION := 1.3.1
 
@@ -11,8 +12,8 @@ demo: .venv/ready
 	.venv/bin/qonnx-ext convert examples/resnet.onnx -o build/resnet_finn.onnx
 
 test: .venv/ready .venv-finn/ready
-	.venv/bin/python $(PYTEST) -m "not finn"
-	.venv-finn/bin/python $(PYTEST) -m "(finn or also_with_finn) and not hardware"
+	.venv/bin/python $(PYTEST) $(COVERAGE) -m "not finn"
+	.venv-finn/bin/python $(PYTEST) $(COVERAGE) -m "(finn or also_with_finn) and not hardware"
 
 test-hardware: .venv-finn/ready build/verilator/ready-$(VERILATOR_VERSION) build/hls4ml/ready-$(HLS4ML_VERSION)
 	@command -v g++ >/dev/null || { echo "test-hardware needs g++, such as Debian's package of that name" >&2; exit 1; }

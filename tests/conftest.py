@@ -16,6 +16,7 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("few", settings.get_profile("project"), max_examples=25)
 settings.load_profile("project")
 
 # execute_onnx starts a session for every node of every run. Reusing them, without thread pools, halves the test time.

@@ -58,6 +58,7 @@ def _await_answer(
             if connection.poll(timeout=1):
                 message = connection.recv()
                 if not isinstance(message, str):
+                    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # it ends by itself now
                     return message
                 progress(message)
             elif has_ended:
