@@ -6,7 +6,10 @@ CONFIGURATION = "dataflow_build_config.json"
 # Ours
 PAGE = "report.html"
 CONSOLE_LOG = "console.log"
+HOST_CODE = "host.py"
 HOST_CONSTANTS = "host_constants.npz"
+HOST_MODELS = "host_part_*.onnx"  # what host.py leaves to onnxruntime
+HOST_FILES = (HOST_CODE, HOST_MODELS, HOST_CONSTANTS)
 FIFO_DEPTHS = "fifo_depths.json"  # for finn-plus
 FOLDING_WITH_DEPTHS = "folding_with_fifo_depths.json"  # for Xilinx FINN
 LEDGER = ".qonnx_ext_files.json"
@@ -19,6 +22,7 @@ SPECIALIZATION_TEMPLATE = "template_specialize_layers_config.json"
 AUTO_FOLDING = "auto_folding_config.json"  # finn-plus keeps it among the REPORTS
 REPORTS = "report"
 APPROXIMATION = f"{REPORTS}/approximation.json"
+SEARCH = f"{REPORTS}/search.json"
 INTERMEDIATE_MODELS = "intermediate_models"
 PARENT_MODEL = f"{INTERMEDIATE_MODELS}/dataflow_parent.onnx"
 PARTITIONS = f"{INTERMEDIATE_MODELS}/supported_op_partitions"
@@ -30,7 +34,7 @@ DEPLOYMENT = "deploy"
 UP_TO_ESTIMATES = (
     *(FINN_LOG, "time_per_step.json", PARENT_MODEL, PARTITION, f"{INTERMEDIATE_MODELS}/step_*.onnx", APPROXIMATION),
     *(f"{REPORTS}/{stem}.json" for stem in ("estimate_*", "op_and_param_counts", "applied_folding_config")),
-    *(f"{REPORTS}/{stem}.json" for stem in ("metadata_builder", "time_per_step")),
+    *(f"{REPORTS}/{stem}.json" for stem in ("metadata_builder", "time_per_step", "search")),
 )
 AFTER_ESTIMATES = (
     *(STITCHED_IP, "bitfile", "driver", DEPLOYMENT, "final_hw_config.json", f"{INTERMEDIATE_MODELS}/kernel_partitions"),
