@@ -39,6 +39,7 @@ from qonnx_ext.verification.builds import load_step
 Step = Callable[[ModelWrapper, Any], ModelWrapper]
 
 _FIRST_STEP, _PARTITION_STEP = "step_qonnx_to_finn", "step_create_dataflow_partition"
+_AFTER_FOLDING = ("step_set_fifo_depths", ESTIMATE_STEP)  # Xilinx dev has them in this order
 _QUADRATIC_CHECK = "check_all_tensor_shapes_specified"  # qonnx runs it on every model that FINN loads
 _STAGES = {  # by the step with which each begins
     _FIRST_STEP: "Turning quantizers into thresholds",
@@ -71,6 +72,7 @@ class Build:
     _outcome: Outcome = field(init=False)
     _needs_vivado: bool = field(init=False)
     _loading: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # open until the first step
+    _folded: ModelWrapper | None = None  # the partition, before FINN inserts FIFOs and renames its tensors
     _error: tuple[str, BaseException] | None = None  # FINN's builder only prints what a step raises
 
     def run(self, notes: list[str]) -> Outcome:
@@ -128,11 +130,13 @@ class Build:
             try:
                 if name == _PARTITION_STEP:
                     self._judge_placement(model)
+                if name in _AFTER_FOLDING and self._folded is None:
+                    self._folded = model
                 fresh = [file for file in _WRITES_FOR_EDITING.get(name, ()) if not self._is_users(file)]
                 with self.folder.writing(fresh) if fresh else contextlib.nullcontext():
                     result = step(model, cfg)
                 if name == ESTIMATE_STEP:
-                    self._report_on(result)
+                    self._report()
             except BaseException as error:
                 self._error = name, error
                 raise
@@ -153,12 +157,14 @@ class Build:
         if self.request.strict and found.host_layers:
             raise _Stop(f"--strict allows no layer on the host. {found.headline}")
 
-    def _report_on(self, final: ModelWrapper) -> None:
+    def _report(self) -> None:
         """Read the estimates and the streams of the folded design, and hold it to the user's model."""
         outcome, folder = self._outcome, self.folder.path
-        if not (folder / build_folder.PARENT_MODEL).exists():  # the user's own steps have not partitioned
+        if (
+            self._folded is None or not (folder / build_folder.PARENT_MODEL).exists()
+        ):  # the user's own steps have not partitioned
             return
-        outcome.hardware = read_hardware(folder, final, outcome.forecast)
+        outcome.hardware = read_hardware(folder, self._folded, outcome.forecast)
         if outcome.hardware.constants:
             buffer = io.BytesIO()
             arrays: dict[str, Any] = outcome.hardware.constants
@@ -180,18 +186,20 @@ class Build:
         if not done:
             raise ModelError(f"{self.cfg.start_step} is the first step; delete the configuration's start_step")
 
-        def result_of(step: str) -> ModelWrapper:
-            return load_model(self.folder.path / build_folder.model_after(step))
+        def model_before(*steps: str) -> ModelWrapper:
+            previous = done[min(done.index(step) for step in steps if step in done) - 1]
+            return load_model(self.folder.path / build_folder.model_after(previous))
 
         if _PARTITION_STEP in done[1:]:
-            self._judge_placement(result_of(done[done.index(_PARTITION_STEP) - 1]))
+            self._judge_placement(model_before(_PARTITION_STEP))
             parent = load_model(self.folder.path / build_folder.PARENT_MODEL)
             for node in parent.get_nodes_by_op_type("StreamingDataflowPartition"):
                 recorded = next(attribute for attribute in node.attribute if attribute.name == "model")
                 recorded.s = bytes(self.folder.path / build_folder.PARTITIONS / Path(recorded.s.decode()).name)
             save_model(parent, self.folder.path / build_folder.PARENT_MODEL)
         if ESTIMATE_STEP in done:
-            self._report_on(result_of(ESTIMATE_STEP))
+            self._folded = model_before(*_AFTER_FOLDING)
+            self._report()
 
     def _products(self) -> list[str]:
         """Name the folders that the steps after the estimates have filled."""

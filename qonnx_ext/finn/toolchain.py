@@ -15,7 +15,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.finn.placeholders import NO_VIVADO
 from qonnx_ext.finn.step_lists import step_names
 
-_STEPS_WITH_VIVADO = {"step_hw_ipgen", "step_generate_hardware"}
+_STEPS_WITH_VIVADO = {"step_hw_ipgen", "step_generate_hardware", "step_set_fifo_depths"}
 _PRODUCTS_OF_VIVADO = {"step_create_stitched_ip": "stitched_ip", "step_synthesize_bitfile": "bitfile"}
 _LAST_WITH_VITIS_HLS = (2024, 2)  # later versions have vitis-run in its place
 _PLATFORMS = "/opt/xilinx/platforms"
