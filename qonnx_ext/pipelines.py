@@ -28,7 +28,7 @@ from qonnx_ext.passes.cleanup.constants import compute_constant_quantizers, fold
 from qonnx_ext.passes.cleanup.fold_transposes import fold_reshapes, fold_transposes
 from qonnx_ext.passes.cleanup.identities import remove_identities
 from qonnx_ext.passes.cleanup.input_shapes import InputSize, fix_input_shapes
-from qonnx_ext.passes.cleanup.quant_parameters import normalize_quant_parameters
+from qonnx_ext.passes.cleanup.quant_nodes import normalize_quant_parameters
 from qonnx_ext.passes.cleanup.window_pads import make_pads_explicit
 from qonnx_ext.passes.convert.activations import QuantFilter, annotate_inputs, convert_activations
 from qonnx_ext.passes.convert.interpolation import convert_interpolations
@@ -38,8 +38,7 @@ from qonnx_ext.passes.formats.channels_last import import_channels_last
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
 from qonnx_ext.passes.formats.qoperators import import_qoperators
 from qonnx_ext.passes.formats.repeats import import_repeated_pixels
-from qonnx_ext.passes.formats.spelled_quantizers import import_spelled_quantizers
-from qonnx_ext.passes.formats.weight_grids import import_weight_grids
+from qonnx_ext.passes.formats.spelled_quantizers import import_spelled_quantizers, import_weight_grids
 from qonnx_ext.passes.streamline.propagate_scales import propagate_scales
 from qonnx_ext.passes.streamline.signs import fold_signs_backward, fold_signs_forward
 from qonnx_ext.passes.streamline.threshold_tables import fold_offsets_into_thresholds, merge_tables

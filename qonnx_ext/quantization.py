@@ -1,4 +1,4 @@
-"""What the scale propagation knows about each tensor of a model."""
+"""The public query for what scale propagation knows about each tensor of a model."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from qonnx_ext import pipelines
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.serialization import all_values
-from qonnx_ext.graph.values import is_constant
+from qonnx_ext.graph.values import all_values, is_constant
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.passes.convert.weights import fold_weights
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
@@ -37,7 +36,7 @@ class TensorQuantization:
 
 
 def tensor_quantization(model: ModelWrapper) -> dict[str, TensorQuantization]:
-    """By tensor name: the graph inputs, the initializers and the result of each node that an output needs."""
+    """Describe, by tensor name, the graph inputs, the initializers and each result that an output needs."""
     editor = open_model(model)
     names = [name for name in _by_name(editor) if name]
     pipelines.make_static(editor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from numpy.typing import ArrayLike
@@ -18,8 +18,7 @@ from qonnx_ext.passes.cleanup.identities import remove_identities
 from qonnx_ext.passes.cleanup.input_quantizers import InputGrid, quantize_input
 from qonnx_ext.passes.cleanup.input_shapes import InputSize
 from qonnx_ext.passes.cleanup.outputs import keep_outputs, remove_constant_outputs
-from qonnx_ext.passes.cleanup.quant_parameters import normalize_quant_parameters
-from qonnx_ext.passes.cleanup.redundant_quantizers import remove_redundant_quantizers
+from qonnx_ext.passes.cleanup.quant_nodes import normalize_quant_parameters, remove_redundant_quantizers
 from qonnx_ext.passes.convert.activations import QuantFilter
 from qonnx_ext.passes.convert.weights import fold_weights
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant, pair_up_qdq
@@ -27,11 +26,9 @@ from qonnx_ext.passes.streamline.propagate_scales import propagate_scales
 
 
 class _Passes(Transformation):
-    """Runs passes on the IR. One run is enough, and the model that it is given is not written to."""
+    """Runs its passes on the IR. One run is enough, and the model that it is given is not written to."""
 
-    def __init__(self, *passes: pipelines.Pass) -> None:
-        super().__init__()
-        self._passes = passes
+    _passes: Sequence[pipelines.Pass]
 
     def apply(self, model: ModelWrapper) -> tuple[ModelWrapper, bool]:
         return pipelines.rewrite(model, *self._passes), False
@@ -40,57 +37,50 @@ class _Passes(Transformation):
 class FoldTransposeIntoQuantInit(_Passes):
     """Fold Transposes into quantized constants. Scale, zero point and bit width move with their axes."""
 
-    def __init__(self) -> None:
-        super().__init__(infer, fold_transposes)
+    _passes = (infer, fold_transposes)
 
 
 class NormalizeQuantParams(_Passes):
     """Make quantizer parameters scalars or broadcastable tensors, and give operators and domains one spelling."""
 
-    def __init__(self) -> None:
-        super().__init__(infer, normalize_quant_parameters)
+    _passes = (infer, normalize_quant_parameters)
 
 
 class ConvertQDQToQuant(_Passes):
     """Turn QuantizeLinear and DequantizeLinear, with any Cast or Clip between them, into Quant."""
 
-    def __init__(self) -> None:
-        super().__init__(infer, pair_up_qdq, convert_qdq_to_quant)
+    _passes = (infer, pair_up_qdq, convert_qdq_to_quant)
 
 
 class RemoveRedundantQuant(_Passes):
     """Drop each quantizer that provably changes none of the values that reach it."""
 
-    def __init__(self) -> None:
-        super().__init__(infer, remove_redundant_quantizers)
+    _passes = (infer, remove_redundant_quantizers)
 
 
 class RemoveDeadNodes(_Passes):
     """Drop the nodes that no output depends on, dead cycles included."""
 
-    def __init__(self) -> None:
-        super().__init__(infer)
+    _passes = (infer,)
 
 
 class RemoveIdentityOps(_Passes):
     """Drop the nodes that return an input exactly unchanged."""
 
-    def __init__(self) -> None:
-        super().__init__(infer, remove_identities)
+    _passes = (infer, remove_identities)
 
 
 class RemoveConstantOutputs(_Passes):
     """Drop the outputs that no input affects, such as the scale of a Brevitas QuantTensor, with their nodes."""
 
-    def __init__(self) -> None:
-        super().__init__(infer, remove_constant_outputs)
+    _passes = (infer, remove_constant_outputs)
 
 
 class KeepOutputs(_Passes):
     """Drop all outputs but the named ones, with their nodes. The others keep their order."""
 
     def __init__(self, names: str | Iterable[str]) -> None:
-        super().__init__(partial(keep_outputs, names=[names] if isinstance(names, str) else [*names]), infer)
+        self._passes = (partial(keep_outputs, names=[names] if isinstance(names, str) else [*names]), infer)
 
 
 class QuantizeInput(_Passes):
@@ -103,7 +93,7 @@ class QuantizeInput(_Passes):
         self, datatype: str | BaseDataType, scale: ArrayLike = 1, zero_point: ArrayLike = 0, name: str | None = None
     ) -> None:
         grid = InputGrid.checked(datatype, scale, zero_point)
-        super().__init__(partial(quantize_input, grid=grid, name=name), infer)
+        self._passes = (partial(quantize_input, grid=grid, name=name), infer)
 
 
 class ConvertQONNXtoFINN(_Passes):
@@ -113,21 +103,19 @@ class ConvertQONNXtoFINN(_Passes):
     """
 
     def __init__(self, filter_function: QuantFilter | None = None) -> None:
-        super().__init__(partial(pipelines.convert, quant_filter=filter_function))
+        self._passes = (partial(pipelines.convert, quant_filter=filter_function),)
 
 
 class PropagateScales(_Passes):
     """Move scales and biases forward, so that layers work on integers. Quantizer nodes stay, with a scale of 1."""
 
-    def __init__(self) -> None:
-        super().__init__(pipelines.make_static, fold_weights, convert_qdq_to_quant, propagate_scales)
+    _passes = (pipelines.make_static, fold_weights, convert_qdq_to_quant, propagate_scales)
 
 
 class Streamline(_Passes):
     """Take a converted model to integer Conv and MatMul layers with integer thresholds between them."""
 
-    def __init__(self) -> None:
-        super().__init__(pipelines.streamline)
+    _passes = (pipelines.streamline,)
 
 
 def cleanup_model(
@@ -136,10 +124,10 @@ def cleanup_model(
     override_inpsize: InputSize = None,
     extract_conv_bias: bool = False,
 ) -> ModelWrapper:
-    """A new model with static shapes, constants and weight Transposes folded, and qonnx's readable names.
+    """Return a new model with static shapes, constants and weight Transposes folded, and qonnx's readable names.
 
-    `override_inpsize` is a batch size or the first input's shape. Without `preserve_qnt_ops`, quantized constants
-    become plain floats. `extract_conv_bias` moves each convolution's bias into an Add.
+    `override_inpsize` is a batch size or the first input's shape. Without `preserve_qnt_ops`, quantized
+    constants become plain floats. `extract_conv_bias` moves each convolution's bias into an Add.
     """
     clean = partial(
         pipelines.clean, input_size=override_inpsize, fold_quantizers=not preserve_qnt_ops, split_bias=extract_conv_bias
@@ -155,7 +143,7 @@ def cleanup(
     override_inpsize: InputSize = None,
     extract_conv_bias: bool = False,
 ) -> None:
-    """`cleanup_model` from file to file. The default output is NAME_clean.onnx."""
+    """Run `cleanup_model` from file to file. The default output is NAME_clean.onnx."""
     target = output_path(in_file, None, "clean") if out_file is None else out_file
     require_no_weights_file(in_file, target)
     save_model(cleanup_model(load_model(in_file), preserve_qnt_ops, override_inpsize, extract_conv_bias), target)

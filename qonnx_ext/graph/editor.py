@@ -15,10 +15,10 @@ from qonnx_ext.graph.dead_nodes import remove_dead_nodes
 from qonnx_ext.graph.labels import ORIGIN_KEY, describe, origin_of
 from qonnx_ext.graph.names import NamePool
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.serialization import all_values
 from qonnx_ext.graph.values import (
     ANNOTATIONS_KEY,
     Shape,
+    all_values,
     annotations_of,
     make_attributes,
     set_datatype,

@@ -12,7 +12,7 @@ from qonnx_ext.graph.editor import Editor, Fact
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.graph.opsets import adapt_to_opset
-from qonnx_ext.graph.serialization import all_values, read_proto, root_cause, write_proto
+from qonnx_ext.graph.serialization import read_proto, root_cause, write_proto
 from qonnx_ext.graph.structure import all_names
 from qonnx_ext.graph.validate import validate
 from qonnx_ext.graph.values import (
@@ -21,6 +21,7 @@ from qonnx_ext.graph.values import (
     HARDWARE_DOMAIN,
     QONNX_DOMAIN,
     QONNX_DOMAINS,
+    all_values,
     annotations_of,
     is_finn_layer,
 )

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.values import annotations_of, shared_shape
+from qonnx_ext.graph.values import all_values, annotations_of, shared_shape
 
 _LARGE_TENSOR_ELEMENTS = 4096
 
@@ -115,10 +115,6 @@ def type_proto(value: ir.Value) -> onnx.TypeProto:
     if type(value.type) is ir.TensorType and value.shape is not None and value.shape.is_static():
         return _static_type(value.type.dtype, value.shape.numpy())
     return ir.serde.serialize_value(value).type
-
-
-def all_values(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
 
 
 def root_cause(error: BaseException) -> BaseException:

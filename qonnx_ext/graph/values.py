@@ -167,6 +167,10 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def all_values(graph: ir.Graph) -> list[ir.Value]:
+    return [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+
+
 def annotations_of(value: ir.Value) -> dict[str, str]:
     """Return the value's entries in `quantization_annotation`, such as datatype and layout. They may be written to."""
     return value.meta.setdefault(ANNOTATIONS_KEY, {})

@@ -1,4 +1,4 @@
-"""Parameters as minimal broadcastable arrays, so that the axes they vary along are visible."""
+"""Keeps parameters, such as scales, as minimal broadcastable arrays, so that the axes they vary along are visible."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from qonnx_ext.graph.values import Shape
 
 
 def shrink(data: ArrayLike) -> np.ndarray:
-    """Cut each axis along which nothing changes to length 1; a constant array becomes a scalar."""
+    """Cut each axis along which nothing changes to length 1. An array of one value becomes a scalar."""
     array = np.asarray(data)
     for axis, size in enumerate(array.shape if array.size > 1 else ()):
         if size > 1:
@@ -20,12 +20,12 @@ def shrink(data: ArrayLike) -> np.ndarray:
 
 
 def with_rank(array: np.ndarray, rank: int) -> np.ndarray:
-    """Spell out the leading axes that broadcasting implies."""
+    """Add the leading axes that broadcasting implies."""
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 
 def varying_axes(array: np.ndarray, rank: int) -> set[int]:
-    """The axes of a tensor of this rank along which a shrunk parameter varies."""
+    """Return the axes of a tensor of this rank along which a shrunk parameter varies."""
     return {rank - array.ndim + axis for axis, size in enumerate(array.shape) if size > 1}
 
 
@@ -35,7 +35,7 @@ def along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
 
 
 def fits(parameter: Shape, tensor: Shape) -> bool:
-    """Whether a parameter broadcasts to a tensor without enlarging it."""
+    """Tell whether a parameter broadcasts to a tensor without enlarging it."""
     return len(parameter) <= len(tensor) and all(p in (1, t) for p, t in zip(parameter[::-1], tensor[::-1]))
 
 

@@ -1,4 +1,4 @@
-"""Where the samples of a batch lie in each tensor, as long as no operator mixes them."""
+"""Follows the batch axis through the graph, as long as no operator mixes the samples."""
 
 from __future__ import annotations
 
@@ -10,7 +10,17 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, inputs_of, is_op, optional_input, shape_of
+from qonnx_ext.graph.values import (
+    Shape,
+    attribute,
+    constant_of,
+    has_constant_parameters,
+    input_of,
+    inputs_of,
+    is_op,
+    optional_input,
+    shape_of,
+)
 from qonnx_ext.ops.builders import normalized_axes
 from qonnx_ext.ops.movement import permutation, resize_scales
 from qonnx_ext.ops.multithreshold import channel_axis
@@ -32,14 +42,15 @@ class BatchAxis:
     run: int = 1
 
     def of_one(self, shape: Shape) -> Shape:
-        """The shape for a batch of one."""
+        """Return the shape for a batch of one."""
         return (*shape[: self.axis], shape[self.axis] // self.count, *shape[self.axis + 1 :])
 
 
 def batch_axis_of_result(node: ir.Node, known: Mapping[ir.Value, BatchAxis]) -> BatchAxis:
-    """For a static node that reads a batched tensor. Raises Refusal unless it is known to treat each sample alone.
+    """Return where the batch lies in the result of a static node that reads a batched tensor.
 
-    Operands that are broadcast against the batch are for the caller to check: see `broadcast_operands`.
+    Raises Refusal unless the node is known to treat each sample alone. Operands that are broadcast against
+    the batch are for the caller to check: see `broadcast_operands`.
     """
     if is_op(node, "MatMul", "Gemm", "XnorPopcountMatMul"):
         return _of_product(node, known)
@@ -68,14 +79,14 @@ def batch_axis_of_result(node: ir.Node, known: Mapping[ir.Value, BatchAxis]) -> 
 
 
 def broadcast_operands(node: ir.Node) -> list[int]:
-    """The positions of the inputs whose axes are aligned with the result's, from the last."""
+    """Return the positions of the inputs whose axes are aligned with the result's, from the last."""
     if has_trait(node, Trait.ELEMENTWISE) or is_op(node, "Concat", "LayerNormalization", "RMSNormalization"):
         return list(range(len(node.inputs)))
     return [2] if is_op(node, "Gemm") else []
 
 
 def _working_axes(node: ir.Node, rank: int) -> set[int]:
-    """The axes of the first input along which the node combines, moves or tells apart its elements."""
+    """Return the axes of the first input along which the node combines, moves or tells apart its elements."""
     if has_trait(node, Trait.CHANNELS_FIRST) or is_op(node, *_TAKE_IMAGES):
         return set(range(rank)) if attribute(node, "training_mode") else set(range(1, rank))
     if has_trait(node, Trait.REDUCES):
@@ -92,11 +103,8 @@ def _working_axes(node: ir.Node, rank: int) -> set[int]:
         return {attribute(node, "axis", 1) % rank} if math.prod(shape_of(input_of(node, 1))) > 1 else set()
     if not has_trait(node, Trait.MOVES | Trait.MOVES_IN_SOME_MODES):
         raise Refusal("it is not known to treat each sample alone")
-    settings = [constant_of(value) for value in inputs_of(node)[1:]]
-    if (
-        any(data is None for data in settings)
-        or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    ):
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or not has_constant_parameters(node):
         raise Refusal(_MIXES)
     before, after = shape_of(input_of(node)), shape_of(node.outputs[0])[-rank:]
     changed = {axis for axis in range(rank) if before[axis] != after[axis]}
@@ -117,6 +125,7 @@ def _along_axis(node: ir.Node, rank: int) -> set[int]:
 
 
 def _axes_gained(node: ir.Node, working_axes: set[int], batch_axis: int) -> int:
+    """Return by how many places the batch axis moves back, since the node adds or drops axes before it."""
     if has_trait(node, Trait.REDUCES) and not keeps_axes(node):
         return -sum(1 for axis in working_axes if axis < batch_axis)
     return len(shape_of(node.outputs[0])) - len(shape_of(input_of(node)))
@@ -142,6 +151,7 @@ def _agreed(operands: list[BatchAxis]) -> BatchAxis:
 
 
 def _of_product(node: ir.Node, known: Mapping[ir.Value, BatchAxis]) -> BatchAxis:
+    """Return where the batch lies in the result of a matrix product."""
     result, found = shape_of(node.outputs[0]), []
     for position, flag in enumerate(("transA", "transB")):
         operand = input_of(node, position)
@@ -155,8 +165,7 @@ def _of_product(node: ir.Node, known: Mapping[ir.Value, BatchAxis]) -> BatchAxis
             if samples.axis == rank - 1 - position:  # the axis that is summed
                 raise Refusal(_MIXES)
             found.append(_broadcast(samples, operand, node))
-    if (bias := optional_input(node, 2)) in known and found:
-        assert bias is not None
+    if found and (bias := optional_input(node, 2)) is not None and bias in known:
         found.append(_broadcast(known[bias], bias, node))
     samples = _agreed(found)
     from_end = samples.axis - len(result)

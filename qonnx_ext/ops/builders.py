@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.opsets import takes_settings_as_inputs
-from qonnx_ext.graph.values import Shape, attribute, input_of, opset_of, shape_of
+from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, opset_of, optional_input, shape_of
 
 
 def add_slice(editor: Editor, x: ir.Value, axes: Sequence[int], starts: Sequence[int], shape: Shape) -> ir.Value:
@@ -68,6 +68,15 @@ def resize_coordinate_mode(node: ir.Node) -> str:
     """Return how a Resize or Upsample maps its output's coordinates to its input's."""
     default = "half_pixel" if opset_of(node) >= 11 else "asymmetric"
     return attribute(node, "coordinate_transformation_mode", default)
+
+
+def clip_limits(node: ir.Node) -> tuple[float, float]:
+    """Return the constant limits of a Clip. One that is omitted is infinite."""
+    low, high = (constant_of(optional_input(node, position)) for position in (1, 2))
+    return (
+        attribute(node, "min", -np.inf) if low is None else low.item(),
+        attribute(node, "max", np.inf) if high is None else high.item(),
+    )
 
 
 def normalized_axes(node: ir.Node) -> Shape:

@@ -17,7 +17,7 @@ _POLE = (-_TINY, _TINY)
 
 @dataclass(frozen=True)
 class Elementwise:
-    """Monotone in each operand, in either direction, except where operand `turning_operand` passes one of `turns`."""
+    """A function that rises or falls with each operand, but for `turning_operand` at the points in `turns`."""
 
     name: str
     function: Callable[..., np.ndarray]
@@ -62,7 +62,7 @@ ALL_OP_TYPES = OP_TYPES | {"Neg", "Clip", "LeakyRelu", "PRelu", "BatchNormalizat
 
 
 def elementwise_of(node: ir.Node) -> Elementwise:
-    """For a node whose type is in OP_TYPES."""
+    """Return the function of a node whose type is in OP_TYPES."""
     if node.op_type in _BY_NUMPY:
         return _BY_NUMPY[node.op_type]
     kernel = kernel_of(node)

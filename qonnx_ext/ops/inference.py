@@ -1,4 +1,4 @@
-"""Shapes, element types and the values of constant results, in one walk. No node is changed."""
+"""Infers shapes, element types and the values of constant results, in one walk. No node is changed."""
 
 from __future__ import annotations
 
@@ -42,9 +42,10 @@ def require_known_operators(editor: Editor) -> None:
 
 
 def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> None:
-    """Shapes in the file may be stale, so they serve only where nothing can be inferred.
+    """Infer each tensor's shape and type, and compute the constant ones. Nothing is computed through a quantizer.
 
-    `prepare` sees each node once its inputs are inferred. Nothing is computed through a quantizer.
+    Shapes in the file may be stale, so they serve only where nothing can be inferred. `prepare` sees each
+    node once its inputs are inferred.
     """
     inference = ShapeInference(editor.graph.opset_imports)
     for value in editor.graph.inputs:
@@ -66,7 +67,7 @@ def infer(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> N
 
 
 def compute_constants(editor: Editor, prepare: Callable[[ir.Node], None] | None = None) -> None:
-    """For a graph whose shapes are known, after a pass has left nodes that read only constants.
+    """Compute the nodes that read only constants, in a graph whose shapes are known.
 
     `prepare` sees each node once its inputs are computed.
     """
@@ -99,7 +100,7 @@ def _read_constant_node(node: ir.Node) -> bool:
 
 
 def _compute_if_constant(node: ir.Node, budget: int) -> int:
-    """Returns by how many more elements the constants may grow."""
+    """Compute a node that reads only constants. Returns by how many more elements the constants may grow."""
     if _is_computable(node):
         budget -= max(0, sum(map(_size, node.outputs)) - sum(map(_size, inputs_of(node))))
         if budget < 0:
@@ -111,6 +112,7 @@ def _compute_if_constant(node: ir.Node, budget: int) -> int:
 
 
 def _merged(inferred: ir.Shape | None, declared: ir.Shape | None) -> ir.Shape | None:
+    """Return the inferred shape, with the declared sizes where inference has found none."""
     if inferred is None or declared is None or inferred.is_static() or len(inferred) != len(declared):
         return declared if inferred is None else inferred
     is_open = [not isinstance(size, int) and size.value is None for size in inferred]

@@ -15,6 +15,8 @@ LAYERS_AND_GEMM = (*LAYERS, "Gemm")  # in a model as exported; conversion turns 
 
 
 class Layer:
+    """A Conv, a ConvTranspose, or a MatMul whose second input is a matrix of weights."""
+
     def __init__(self, node: ir.Node) -> None:
         self.node = node
         self.groups: int = attribute(node, "group", 1)
@@ -29,24 +31,25 @@ class Layer:
         return self.node.op_type == "ConvTranspose" or same or any(attribute(self.node, "pads", ()))
 
     def grouped(self, weights: np.ndarray) -> np.ndarray:
-        """Weights as `[group, output, input, tap]`."""
+        """Arrange the node's weights as `[group, output, input, tap]`. A tap is a position in the kernel."""
         grouped = weights.reshape(self.groups, len(weights) // self.groups, weights.shape[1], -1)
         return grouped if self.node.op_type == "Conv" else grouped.swapaxes(1, 2)
 
     def ungrouped(self, grouped: np.ndarray) -> np.ndarray:
+        """Arrange grouped weights as the node takes them."""
         grouped = grouped if self.node.op_type == "Conv" else grouped.swapaxes(1, 2)
         return grouped.reshape(-1, grouped.shape[2], *shape_of(input_of(self.node, 1))[2:])
 
     def of_inputs(self, parameter: np.ndarray) -> np.ndarray:
-        """A parameter that varies at most over the input's channels, as `[group, 1, input, 1]`."""
+        """Arrange a parameter that varies at most over the input's channels as `[group, 1, input, 1]`."""
         return np.broadcast_to(parameter.reshape(-1), self.channels).reshape(self.groups, 1, -1, 1)
 
     def per_channel(self, values: np.ndarray) -> np.ndarray:
-        """`[group, channel]` as a parameter of the input or output."""
+        """Shape one value for each channel to broadcast to the input or output."""
         return shrink(along(values.reshape(-1), self.channel_axis, self.rank))
 
     def output_range(self, grouped: np.ndarray, inputs: Range) -> Range:
-        """For each output channel, given grouped weights. It also holds for padding and for partial sums."""
+        """Return each output channel's range for these grouped weights. It also holds for padding and partial sums."""
         channels = tuple(self.channels if axis == self.channel_axis else 1 for axis in range(self.rank))
         terms = inputs.merged_to(channels).with_zero()
         sums = weighted_sum_range(grouped, terms)

@@ -1,6 +1,9 @@
-"""Operators that only select and rearrange the elements of their first input."""
+"""Operators that only select and rearrange the elements of their first input, and chains of them."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,8 +15,9 @@ from qonnx_ext.graph.values import (
     attribute,
     constant_of,
     has_constant_parameters,
+    has_one_reader,
     input_of,
-    is_constant,
+    is_op,
     optional_input,
     shape_of,
     static_shape,
@@ -24,9 +28,11 @@ from qonnx_ext.ops.traits import Trait, operators
 
 RESHAPES = frozenset(operators(Trait.RESHAPES))
 MOVEMENTS = frozenset(operators(Trait.MOVES | Trait.MOVES_IN_SOME_MODES))
+_MAX_CHAIN = 16
 
 
 def is_movement(node: ir.Node) -> bool:
+    """Tell whether each element of the result is an element of the first input."""
     if node.domain:
         return False
     if node.op_type in ("Resize", "Upsample"):
@@ -38,12 +44,12 @@ def is_movement(node: ir.Node) -> bool:
 
 
 def permutation(node: ir.Node, rank: int) -> list[int]:
-    """A Transpose without `perm` reverses the axes."""
+    """Return a Transpose's order of axes. Without `perm`, it reverses them."""
     return list(attribute(node, "perm", range(rank)[::-1]))
 
 
 def resize_scales(node: ir.Node) -> np.ndarray:
-    """Of a static Resize or Upsample: the factor for each axis."""
+    """Return the factor for each axis of a static Resize or Upsample."""
     if not has_constant_parameters(node):
         raise Refusal("its scales are computed at run time", Cause.NOT_STATIC)
     before, after = shape_of(input_of(node)), shape_of(node.outputs[0])
@@ -55,7 +61,7 @@ def resize_scales(node: ir.Node) -> np.ndarray:
 
 
 def move_data(node: ir.Node, data: np.ndarray) -> list[np.ndarray]:
-    """The outputs for this first input. The other inputs must be constant."""
+    """Return the node's outputs for this first input. The other inputs must be constant."""
     if node.op_type == "Transpose":
         return [data.transpose(permutation(node, data.ndim))]
     if node.op_type in RESHAPES:
@@ -69,7 +75,7 @@ def move_data(node: ir.Node, data: np.ndarray) -> list[np.ndarray]:
 
 
 def move_parameter(node: ir.Node, parameter: np.ndarray, output: int = 0) -> np.ndarray:
-    """Given a shrunk parameter that broadcasts to the node's input, the one that goes with an output."""
+    """Move a shrunk parameter of the node's input, such as a scale, so that it goes with this output."""
     if parameter.size == 1:
         return parameter.reshape(())
     shape = static_shape(input_of(node))
@@ -77,11 +83,11 @@ def move_parameter(node: ir.Node, parameter: np.ndarray, output: int = 0) -> np.
         raise Refusal("its shapes are not static")
     if node.op_type == "Transpose":
         return move_data(node, with_rank(parameter, len(shape)))[0]
-    if node.op_type == "Gather" and (axis := attribute(node, "axis", 0) % len(shape)) not in varying_axes(
-        parameter, len(shape)
-    ):
-        return with_rank(parameter, len(shape)).take(np.zeros((1,) * len(shape_of(input_of(node, 1))), int), axis)
-    if not all(value is None or is_constant(value) for value in node.inputs[1:]):
+    axis = attribute(node, "axis", 0) % len(shape)
+    if node.op_type == "Gather" and axis not in varying_axes(parameter, len(shape)):
+        first_index = np.zeros((1,) * len(shape_of(input_of(node, 1))), int)
+        return with_rank(parameter, len(shape)).take(first_index, axis)
+    if not has_constant_parameters(node):
         raise Refusal("the scale varies along an axis that it indexes at run time")
     if node.op_type in RESHAPES:
         return shrink(move_data(node, np.broadcast_to(parameter, shape))[0])
@@ -103,3 +109,57 @@ def to_channels_first(editor: Editor, value: ir.Value) -> ir.Value:
 def to_channels_last(editor: Editor, value: ir.Value) -> ir.Value:
     rank = len(shape_of(value))
     return value if rank < 3 else editor.transpose(value, (0, *range(2, rank), 1))
+
+
+def only_moves(node: ir.Node) -> bool:
+    """Tell whether the node moves one tensor into one other, in the same way for every input."""
+    if not is_movement(node) or len(node.outputs) > 1 or not has_constant_parameters(node):
+        return False
+    shapes = [static_shape(value) for value in (input_of(node), node.outputs[0])]
+    return all(shape is not None and 0 not in shape for shape in shapes)
+
+
+def chain_before(value: ir.Value, with_max_pools: bool = False) -> tuple[ir.Value, list[ir.Node]]:
+    """Return the tensor from which this one is moved, and the nodes between, whose results nothing else reads."""
+    chain: list[ir.Node] = []
+    while (node := value.producer()) is not None and has_one_reader(value) and len(chain) < _MAX_CHAIN:
+        is_pool = is_op(node, "MaxPool", "GlobalMaxPool") and len(node.outputs) == 1
+        if not (only_moves(node) or (with_max_pools and is_pool and static_shape(input_of(node)))):
+            break
+        chain.insert(0, node)
+        value = input_of(node)
+    return value, chain
+
+
+def parameter_before(chain: Sequence[ir.Node], parameter: np.ndarray) -> np.ndarray | None:
+    """Move a shrunk parameter of the chain's result back to its input. Returns None if that is not possible."""
+    for node in reversed(chain):
+        shape = shape_of(input_of(node))
+        if not is_movement(node):
+            if not varying_axes(parameter, len(shape)) <= {0, 1}:  # within a pool's window
+                return None
+        elif parameter.ndim:
+            (sources,) = move_data(node, np.arange(math.prod(shape), dtype=np.int32).reshape(shape))
+            found = np.full(math.prod(shape), np.nan)
+            found[sources] = parameter
+            if (found[sources] != parameter).any():  # copies of one element differ
+                return None
+            parameter = _shrunk_with_gaps(found.reshape(shape))
+    return parameter
+
+
+def replayed(editor: Editor, chain: Sequence[ir.Node], value: ir.Value) -> ir.Value:
+    """Apply copies of the chain's nodes, each beside its original, to another tensor."""
+    for node in chain:
+        editor.cursor = node
+        (value,) = editor.copy(node, [value, *node.inputs[1:]])
+    return value
+
+
+def _shrunk_with_gaps(array: np.ndarray) -> np.ndarray:
+    """Shrink a parameter in which NaN marks the elements that are dropped. Those may take any value."""
+    for axis in range(array.ndim):
+        least, most = (reduce.reduce(array, axis, keepdims=True) for reduce in (np.fmin, np.fmax))
+        if np.array_equal(least, most, equal_nan=True):
+            array = least
+    return shrink(np.where(np.isnan(array), np.nanmax(array), array))

@@ -1,4 +1,4 @@
-"""Reading and writing MultiThreshold nodes, in the shape that FINN's hardware layers accept."""
+"""Tables of thresholds, and the MultiThreshold nodes that hold them in the shape that FINN's layers accept."""
 
 from __future__ import annotations
 
@@ -42,14 +42,19 @@ class Channels:
     def parameter_shape(self) -> Shape:
         return tuple(size if axis in self.axes else 1 for axis, size in enumerate(self.shape))
 
+    @property
+    def numbers(self) -> np.ndarray:
+        """Each channel's number, shaped to broadcast to the tensor."""
+        return np.arange(self.count).reshape(self.parameter_shape)
+
     def flatten(self, parameter: np.ndarray) -> np.ndarray:
-        """One value per channel."""
+        """Return a parameter as a vector with one value for each channel."""
         if parameter.size == self.count:  # broadcasting is slow, and mostly there is nothing to broadcast
             return parameter.reshape(-1)
         return np.broadcast_to(parameter, self.parameter_shape).reshape(-1)
 
     def ranges(self, bounds: Range) -> Range:
-        """One range per channel, as columns `[channels, 1]`."""
+        """Return one range for each channel, as columns `[channels, 1]`."""
         merged = bounds.merged_to(self.parameter_shape)
         return Range(self.flatten(merged.low)[:, None], self.flatten(merged.high)[:, None], bounds.bipolar)
 
@@ -136,20 +141,20 @@ class ThresholdTable:
         return Range.between((low + offset).reshape(shape), (high + offset).reshape(shape))
 
     def spread_over(self, channels: Channels) -> ThresholdTable:
-        """With a row for each of these channels, whose axes include its own."""
+        """Give the table a row for each of these channels, whose axes include its own."""
         channels.require_room_for(self.thresholds.shape[1])
-        rows = channels.flatten(np.arange(self.channels.count).reshape(self.channels.parameter_shape))
+        rows = channels.flatten(self.channels.numbers)
         return replace(self, thresholds=self.thresholds[rows], channels=channels)
 
     def trimmed_to(self, inputs: Range) -> ThresholdTable:
-        """The same function of these integers, in one row if one serves all channels.
+        """Return a table that gives the same for these integers, in one row if one serves all channels.
 
         A threshold that a channel always or never reaches is infinite.
         """
         rows = self.channels.ranges(inputs)
         whole = float32_ceiling(self.thresholds)
         is_always, is_never = whole <= rows.low, whole > rows.high
-        if len(whole) > 1:
+        if len(whole) > 1:  # each channel allows an interval for each threshold; one row serves if those overlap
             at_least = np.where(is_always, -np.inf, np.minimum(whole, float32_ceiling(rows.high + 1))).max(axis=0)
             at_most = np.where(is_never, np.inf, np.maximum(whole, rows.low)).min(axis=0)
             if (at_least <= at_most).all():
@@ -160,7 +165,7 @@ class ThresholdTable:
 
 
 def read_table(node: ir.Node) -> tuple[ThresholdTable, float, float]:
-    """The node's levels, and the scale and bias that turn them into its output."""
+    """Return a MultiThreshold's table, and the scale and bias that turn the table's levels into its output."""
     thresholds, shape = constant_of(input_of(node, 1)), shape_of(input_of(node))
     if thresholds is None:
         raise Refusal("its thresholds are computed at run time", Cause.NOT_STATIC)
@@ -177,11 +182,18 @@ def read_table(node: ir.Node) -> tuple[ThresholdTable, float, float]:
     return ThresholdTable(thresholds, 0, channels), scale, bias
 
 
+def read_plain_table(node: ir.Node) -> ThresholdTable | None:
+    """Return a MultiThreshold's table, or None if the node scales or shifts the table's levels."""
+    table, scale, bias = read_table(node)
+    return table if (scale, bias) == (1, 0) else None
+
+
 def difference_of_multithresholds(rising: ir.Node, falling: ir.Node, inputs: Range) -> Range | None:
-    """The range of the difference of two MultiThresholds that count steps of the same integers."""
-    (up, *up_scaling), (down, *down_scaling) = read_table(rising), read_table(falling)
-    same_channels = up.channels == down.channels or 1 in (up.channels.count, down.channels.count)
-    if not same_channels or not up_scaling == down_scaling == [1, 0] or up.bipolar or down.bipolar:
+    """Return the range of the difference of two MultiThresholds on the same integers, if it can be told."""
+    up, down = read_plain_table(rising), read_plain_table(falling)
+    if up is None or down is None or up.bipolar or down.bipolar:
+        return None
+    if up.channels != down.channels and 1 not in (up.channels.count, down.channels.count):
         return None
     return up.range_of_difference(down, inputs)
 
@@ -189,7 +201,7 @@ def difference_of_multithresholds(rising: ir.Node, falling: ir.Node, inputs: Ran
 def difference_of_counts(
     up: np.ndarray, down: np.ndarray, low: np.ndarray | float, high: np.ndarray | float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the least and the most of `count(x >= up) - count(x >= down)`, for x from `low` to `high`."""
+    """Return each row's least and most `count(x >= up) - count(x >= down)`, for x from `low` to `high`."""
     rows = max(len(up), len(down))
     steps = np.hstack([np.broadcast_to(table, (rows, table.shape[1])) for table in (up, down)]).astype(np.float64)
     order = np.argsort(steps, axis=1)
@@ -202,10 +214,9 @@ def difference_of_counts(
 
 
 def channel_axis(node: ir.Node) -> int:
-    """The axis that the installed qonnx compares by or, if it cannot run the node, the one that its layout names."""
+    """Return the axis that the installed qonnx compares by. If it cannot run the node, the layout decides."""
     rank, layout = len(shape_of(input_of(node))), str(attribute(node, "data_layout", ""))
-    executed = _executed_axis(rank, layout)
-    if executed is not None:
+    if (executed := _executed_axis(rank, layout)) is not None:
         return executed
     return layout.index("C") if "C" in layout and len(layout) == rank else 1
 
@@ -213,7 +224,7 @@ def channel_axis(node: ir.Node) -> int:
 def add_multithreshold(
     editor: Editor, source: ir.Value, table: ThresholdTable, inputs: Range | None, axis: int
 ) -> ir.Value:
-    """A MultiThreshold with the smallest output type. `axis` is named as the channel axis if none is needed."""
+    """Add a MultiThreshold with the smallest output type. `axis` is its channel axis if the table needs none."""
     return _add(editor, source, table, inputs and inputs.hull(), axis)
 
 
@@ -226,31 +237,38 @@ def add_trimmed_multithreshold(
 
 def _add(editor: Editor, source: ir.Value, table: ThresholdTable, inputs: Range | None, axis: int) -> ir.Value:
     levels = table.levels(inputs)
-    thresholds, lowest = (table.thresholds, -1) if table.bipolar else _fill_datatype(table, levels)
-    datatype = None
+    table = table if table.bipolar else _filled_to_datatype(table, levels)
+    thresholds, threshold_type = table.thresholds, None
     if inputs is not None:
         rows = table.channels.ranges(inputs)
         thresholds = float32_ceiling(thresholds).clip(-float32_ceiling(-rows.low), float32_ceiling(rows.high + 1))
-        datatype = Range.between(thresholds.min(), thresholds.max()).datatype
+        threshold_type = Range.between(thresholds.min(), thresholds.max()).datatype
     shape, channels = shape_of(source), table.channels
     if len(thresholds) > 1 and (thresholds == thresholds[0]).all():
         thresholds, channels = thresholds[:1], Channels.covering(shape, set())
-    view, layout = _view(channels, axis)
-    attributes = {"out_dtype": levels.datatype, "out_bias": float(lowest), "out_scale": 2.0 if table.bipolar else 1.0}
-    inputs_ = [_annotated(editor.reshape(source, view), source, inputs), editor.constant(thresholds, datatype=datatype)]
-    output = editor.add("MultiThreshold", inputs_, None, None, QONNX_DOMAIN, data_layout=layout or None, **attributes)
+    compared_shape, layout = _compared_shape(channels, axis)
+    output = editor.add(
+        "MultiThreshold",
+        [_reshaped(editor, source, compared_shape, inputs), editor.constant(thresholds, datatype=threshold_type)],
+        domain=QONNX_DOMAIN,
+        data_layout=layout or None,
+        out_dtype=levels.datatype,
+        out_bias=-1.0 if table.bipolar else float(table.lowest),
+        out_scale=2.0 if table.bipolar else 1.0,
+    )
     set_datatype(output, levels.datatype)
-    return _annotated(editor.reshape(output, shape), output, levels)
+    return _reshaped(editor, output, shape, levels)
 
 
-def _annotated(value: ir.Value, source: ir.Value, bounds: Range | None) -> ir.Value:
+def _reshaped(editor: Editor, source: ir.Value, shape: Shape, bounds: Range | None) -> ir.Value:
+    value = editor.reshape(source, shape)
     if value is not source and bounds is not None:
         set_datatype(value, bounds.datatype)
     return value
 
 
-def _fill_datatype(table: ThresholdTable, levels: Range) -> tuple[np.ndarray, int]:
-    """Hardware wants one step per value of the output type, or one fewer: drop unused steps, then pad."""
+def _filled_to_datatype(table: ThresholdTable, levels: Range) -> ThresholdTable:
+    """Drop unused steps, then pad, since hardware wants one step per value of the output type, or one fewer."""
     full = Range.of_datatype(levels.datatype)
     assert full is not None
     lowest, highest = full.min, full.max
@@ -260,11 +278,11 @@ def _fill_datatype(table: ThresholdTable, levels: Range) -> tuple[np.ndarray, in
         highest -= 1
     table.channels.require_room_for(highest - lowest)
     used = table.thresholds[:, levels.min - table.lowest : levels.max - table.lowest]
-    return replace(table, thresholds=used, lowest=levels.min).filled(Range.between(lowest, highest)).thresholds, lowest
+    return replace(table, thresholds=used, lowest=levels.min).filled(Range.between(lowest, highest))
 
 
-def _view(channels: Channels, preferred_axis: int) -> tuple[Shape, str]:
-    """The shape in which the input is compared, and its `data_layout`."""
+def _compared_shape(channels: Channels, preferred_axis: int) -> tuple[Shape, str]:
+    """Return the shape in which a MultiThreshold takes its input, and the `data_layout` that goes with it."""
     shape, axes = channels.shape, channels.axes
     rank = len(shape)
     if len(axes) <= 1:
@@ -272,7 +290,7 @@ def _view(channels: Channels, preferred_axis: int) -> tuple[Shape, str]:
         layout = _LAYOUTS.get((rank, axis))
         if layout is not None and _executed_axis(rank, layout) == axis:
             return shape, layout
-    if not axes:
+    if not axes:  # one row serves all, so any layout will do
         return (shape, "NCHW" if rank == 4 else "") if rank > 1 else ((1, math.prod(shape)), "")
     before, after = math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])
     return ((before, channels.count, after, 1), "NCHW") if after > 1 else ((before, channels.count), "")
@@ -280,7 +298,7 @@ def _view(channels: Channels, preferred_axis: int) -> tuple[Shape, str]:
 
 @functools.cache
 def _executed_axis(rank: int, layout: str) -> int | None:
-    """Versions of qonnx disagree on this, so ask the installed one."""
+    """Find out which axis the installed qonnx takes for the channels, since its versions disagree."""
     attributes = {"out_dtype": "BINARY"} | ({"data_layout": layout} if layout else {})
     node = helper.make_node("MultiThreshold", ["x", "t"], ["y"], None, None, QONNX_DOMAIN, None, **attributes)
     context = {"x": np.zeros((2,) * min(rank, 8), np.float32), "t": np.array([[1], [-1]], np.float32)}

@@ -8,15 +8,9 @@ import onnx_ir as ir
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import (
-    attribute,
-    constant_of,
-    has_constant_parameters,
-    input_of,
-    is_op,
-    optional_input,
-)
+from qonnx_ext.graph.values import attribute, constant_of, has_constant_parameters, input_of, is_op, optional_input
 from qonnx_ext.ops.arrays import along, fits, is_whole, shrink
+from qonnx_ext.ops.builders import clip_limits
 from qonnx_ext.ops.ranges import Range, element_range
 
 QDQ_DOMAINS = ("", "com.microsoft")  # onnxruntime's quantizer uses its own domain for 4 and 16 bits before opset 21
@@ -29,12 +23,12 @@ def is_qdq(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def passes_levels_on(node: ir.Node) -> bool:
-    """Whether this is one of the nodes that exporters put between QuantizeLinear and DequantizeLinear."""
+    """Tell whether this is one of the nodes that exporters put between QuantizeLinear and DequantizeLinear."""
     return is_op(node, "Cast", "Clip", "Identity") and has_constant_parameters(node)
 
 
 def qdq_parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
-    """The scale and zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast."""
+    """Return the scale and zero point of a QuantizeLinear or DequantizeLinear, shaped to broadcast."""
     if not has_constant_parameters(node):
         raise Refusal("its scale or zero point is computed at run time; quantize statically")
     if input_of(node, 1).dtype != ir.DataType.FLOAT:
@@ -67,7 +61,7 @@ def integer_type_range(value: ir.Value) -> Range:
 
 
 def trace_levels(value: ir.Value) -> tuple[ir.Value, Range]:
-    """Follow integer levels back through Clip and lossless Cast nodes: their source, and the range they are cut to."""
+    """Follow integer levels back through Clips and lossless Casts. Returns their source and their clipped range."""
     path = []
     while (node := value.producer()) is not None and passes_levels_on(node):
         path.append(node)
@@ -79,11 +73,11 @@ def trace_levels(value: ir.Value) -> tuple[ir.Value, Range]:
     for node in reversed(path):
         output = node.outputs[0]
         holds = element_range(output) or _EXACT_IN_ANY_FLOAT
-        limits = [constant_of(optional_input(node, position)) for position in (1, 2)]
-        if not holds.min <= low <= high <= holds.max or not all(x is None or is_whole(x) for x in limits):
+        lower, upper = (constant_of(optional_input(node, position)) for position in (1, 2))
+        has_whole_limits = all(limit is None or is_whole(limit) for limit in (lower, upper))
+        if not holds.min <= low <= high <= holds.max or not has_whole_limits:  # it changes levels, so they start here
             value, low, high = output, holds.min, holds.max
         elif node.op_type == "Clip":
-            floor = attribute(node, "min", -np.inf) if limits[0] is None else limits[0].item()
-            ceiling = attribute(node, "max", np.inf) if limits[1] is None else limits[1].item()
+            floor, ceiling = clip_limits(node)
             low, high = (int(min(max(bound, floor), ceiling)) for bound in (low, high))
     return value, Range.between(low, high)

@@ -13,7 +13,7 @@ from qonnx_ext.graph.values import input_of, inputs_of
 
 
 class Grid(NamedTuple):
-    """Positions among a node's inputs."""
+    """The positions of a quantized tensor's scale and zero point among a node's inputs."""
 
     scale: int | None
     zero_point: int
@@ -21,6 +21,8 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class QOperator:
+    """A float operator between the dequantization of its operands and the quantization of its result."""
+
     op_type: str  # of the float operator, which has the same attributes
     operands: Mapping[int, Grid]  # by position
     result: Grid | None  # None for int32 sums
@@ -50,15 +52,16 @@ DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Dynamic
 
 
 def dynamic_quantizer_of(node: ir.Node) -> ir.Node | None:
-    """The node that finds the scale of this one's operands at run time. That may be the node itself."""
+    """Return the node that finds the scale of this one's operands at run time. That may be the node itself."""
     candidates = (node, *(value.producer() for value in inputs_of(node)))
     return next((found for found in candidates if found is not None and found.op_type in DYNAMIC_QUANTIZERS), None)
 
 
 def with_all_inputs(node: ir.Node) -> onnx.NodeProto:
-    """With optional inputs as empty names. onnxruntime ends the process on some nodes that have too few."""
+    """Return the node with empty names for omitted inputs. onnxruntime ends the process if some have too few."""
     required, count = [], 0
     if node.op_type == "QLinearConcat":
+        # The result's scale and zero point, then each operand with its own.
         required = list(range(2 + 3 * max(len(node.inputs) // 3, 1)))
     elif node.op_type == "QLinearWhere":
         required = list(range(9))

@@ -1,4 +1,4 @@
-"""One record for every spelling of a quantizer: Quant, BipolarQuant, Trunc and QuantizeLinear/DequantizeLinear."""
+"""Reads Quant, BipolarQuant, Trunc and Q/DQ pairs into one record, and writes Quant nodes."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from qonnx_ext.graph.values import (
     QONNX_DOMAIN,
     attribute,
     constant_of,
+    data_of,
     has_constant_parameters,
     input_of,
     optional_input,
@@ -49,10 +50,11 @@ _ZERO, _ONE = np.zeros((), np.float32), np.ones((), np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Quantizer:
-    """`(level(source) - zero_point) * scale`, in the arithmetic of the node it was read from.
+    """Computes `(level(source) - zero_point) * scale`, in the arithmetic of the node that it was read from.
 
-    `level` is monotone, and gives integers in `range`. Its direction is the sign of `step`, the distance between
-    the inputs of neighbouring levels. The first version of Trunc does not saturate, so it has no range.
+    `level` is monotone, and gives integers in `range`. Its direction is the sign of `step`, the distance
+    between the inputs of neighbouring levels. The first version of Trunc does not saturate, so it has no
+    range.
     """
 
     source: ir.Value
@@ -61,7 +63,7 @@ class Quantizer:
     step: np.ndarray
     scale: np.ndarray
     zero_point: np.ndarray
-    input_zero_point: np.ndarray
+    input_zero_point: np.ndarray  # that `level` adds; a Q/DQ pair or a Trunc may take off another
 
     @property
     def bounds(self) -> Range:
@@ -81,12 +83,12 @@ def is_qonnx_quantizer(node: ir.Node) -> bool:
 
 
 def is_integer_quantizer(node: ir.Node) -> bool:
-    """Whether `read_quantizer` applies. A Q/DQ pair is read at its DequantizeLinear."""
+    """Tell whether `read_quantizer` applies. A Q/DQ pair is read at its DequantizeLinear."""
     return (is_qonnx_quantizer(node) and node.op_type != "FloatQuant") or is_qdq(node, "DequantizeLinear")
 
 
 def read_quantizer(node: ir.Node) -> Quantizer:
-    """Raises Refusal for a quantizer that has no such record, and ModelError for a meaningless one."""
+    """Read a quantizer. Raises Refusal if it has no such record, and ModelError if it is meaningless."""
     if node.outputs[0].dtype != ir.DataType.FLOAT:
         raise Refusal("it does not compute in float32")
     if node.op_type == "DequantizeLinear":
@@ -125,14 +127,13 @@ def check_parameters(node: ir.Node) -> None:
 
 
 def aligned_parameter(node: ir.Node, position: int) -> np.ndarray:
-    """A QONNX quantizer's constant parameter, shrunk. A vector that fits only one other axis is put along it."""
-    data, shape = constant_of(node.inputs[position]), input_of(node).shape
-    assert data is not None
-    data = shrink(data)
+    """Return a quantizer's constant parameter, shrunk. A vector that fits only one other axis is put along it."""
+    data, shape = shrink(data_of(input_of(node, position))), input_of(node).shape
     if data.ndim == 0 or shape is None:
         return data
-    if all(p == 1 or d in (1, p) or not isinstance(d, int) for p, d in zip(data.shape[::-1], shape.dims[::-1])):
-        return data
+    aligned_sizes = zip(data.shape[::-1], shape.dims[::-1])
+    if all(own == 1 or size in (1, own) or not isinstance(size, int) for own, size in aligned_sizes):
+        return data  # it broadcasts
     axes = [axis for axis, size in enumerate(shape) if data.shape == (size,)]
     if len(axes) != 1:
         fault = "could mean any of several axes of" if axes else "does not broadcast to"
@@ -141,6 +142,7 @@ def aligned_parameter(node: ir.Node, position: int) -> np.ndarray:
 
 
 def level_bounds(bits: np.ndarray, signed: bool, narrow: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest and the highest level of a Quant."""
     count = 2.0 ** np.asarray(bits, np.float64)
     dropped = 1 if narrow else 0  # a signed range loses its lowest level, and an unsigned one its highest
     if signed:
@@ -189,7 +191,7 @@ def _read_trunc(
     node: ir.Node, scale: np.ndarray, zero_point: np.ndarray, input_bits: np.ndarray, *rest: np.ndarray
 ) -> Quantizer:
     rounding = _rounding(node)
-    if len(rest) == 1:
+    if len(rest) == 1:  # the first version, whose last input is the output's bit width
         divisor, bounds, output_scale, output_zero = 2.0 ** (input_bits - rest[0]), None, scale, zero_point
     else:
         output_scale, bits = rest
@@ -234,7 +236,7 @@ def _rounding(node: ir.Node) -> Function:
 def add_quant(
     editor: Editor, x: ir.Value, scale: ArrayLike, zero_point: ArrayLike, levels: Range, rounding: str = "ROUND"
 ) -> ir.Value:
-    """The Quant with the smallest range that holds these levels."""
+    """Add the Quant with the smallest range that holds these levels."""
     covering = _covering(levels, allow_narrow=True)
     is_narrow = covering.max - covering.min < 2**levels.bits - 1
     inputs = [x, editor.constant(scale), editor.constant(zero_point), editor.constant(levels.bits)]
@@ -245,10 +247,10 @@ def add_quant(
 def add_rounding_first(
     editor: Editor, x: ir.Value, scale: np.ndarray, zero_point: np.ndarray, levels: Range, rounding: str = "ROUND"
 ) -> ir.Value:
-    """`(clip(round(x / scale) + zero_point, levels) - zero_point) * scale`, for a whole zero point.
+    """Add a Quant that rounds before it adds its whole zero point, as QuantizeLinear does.
 
-    Quant rounds after it adds the zero point, so under an odd one, ties to even would go the other way. Numbering the
-    levels from the other end makes it even, and the scale negative.
+    Quant rounds after it adds the zero point, so under an odd one, ties to even would go the other way.
+    Numbering the levels from the other end makes it even, and the scale negative.
     """
     odd = (zero_point % 2 == 1) & (rounding == "ROUND")
     covering = _covering(levels, allow_narrow=not odd.any())
@@ -261,13 +263,13 @@ def add_rounding_first(
 
 
 def add_weights(editor: Editor, levels: np.ndarray, scale: ArrayLike) -> ir.Value:
-    """A quantized constant: these whole numbers times the scale."""
+    """Add a quantized constant: these whole numbers times the scale."""
     bounds = Range.between(min(levels.min(), 0), levels.max())
     return add_quant(editor, editor.constant(levels * np.asarray(scale, np.float32)), scale, 0, bounds)
 
 
 def _covering(levels: Range, allow_narrow: bool) -> Range:
-    """The smallest range of a Quant that holds these levels."""
+    """Return the smallest range of a Quant that holds these levels."""
     narrow = Range.between(*level_bounds(np.array(levels.bits), levels.min < 0, narrow=True))
     if allow_narrow and levels.bits > 1 and (narrow.min, narrow.max) == (levels.min, levels.max):
         return narrow

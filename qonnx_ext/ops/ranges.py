@@ -33,12 +33,12 @@ class Range:
 
     @classmethod
     def of_each(cls, whole: np.ndarray) -> Range:
-        """Of a constant, element by element."""
+        """Return the range of a constant of whole numbers, element by element."""
         return cls.between(whole, whole, bipolar=bool((np.abs(whole) == 1).all()))
 
     @classmethod
     def of_data(cls, data: np.ndarray) -> Range | None:
-        """None unless all values are integers."""
+        """Return one range for all of a constant, or None unless it holds whole numbers."""
         if not data.size or not is_whole(data):
             return None
         low, high = data.min(), data.max()
@@ -47,7 +47,7 @@ class Range:
     @classmethod
     @functools.lru_cache(maxsize=256)
     def of_datatype(cls, name: str | None) -> Range | None:
-        """None unless this names an integer datatype of QONNX or ONNX."""
+        """Return the range of an integer datatype of QONNX or ONNX, and None for any other name."""
         if name in ("BIPOLAR", "TERNARY"):
             return cls.between(-1, 1, name == "BIPOLAR")
         found = re.fullmatch(r"(U?)INT([1-9]\d?)", "UINT1" if name in ("BINARY", "BOOL") else name or "")
@@ -89,7 +89,7 @@ class Range:
         return "BINARY" if self.bits == 1 else f"UINT{self.bits}"
 
     def hull(self) -> Range:
-        """One range for all elements."""
+        """Return one range for all elements."""
         return Range.between(self.min, self.max, self.bipolar)
 
     def with_zero(self) -> Range:
@@ -99,13 +99,13 @@ class Range:
         return Range.between(np.maximum(self.low, 0), np.maximum(self.high, 0))
 
     def merged(self, axes: tuple[int, ...], rank: int, keep_axes: bool = True) -> Range:
-        """One range for all elements along these axes of a tensor of this rank."""
+        """Return one range for all elements along these axes of a tensor of this rank."""
         low = with_rank(self.low, rank).min(axis=axes, keepdims=keep_axes)
         high = with_rank(self.high, rank).max(axis=axes, keepdims=keep_axes)
         return Range.between(low, high, self.bipolar)
 
     def merged_to(self, shape: tuple[int, ...]) -> Range:
-        """One range for each element of a parameter of this shape."""
+        """Return one range for each element of a parameter of this shape."""
         if {self.low.shape, self.high.shape} <= {(), shape}:
             return self
         rank = max(len(shape), self.low.ndim, self.high.ndim)
@@ -113,19 +113,19 @@ class Range:
         return self.merged(tuple(axis for axis, size in enumerate(sizes) if size == 1), rank)
 
     def summed(self, count: int) -> Range:
-        """Of a sum of up to so many elements."""
+        """Return the range of a sum of up to so many elements."""
         terms = self.with_zero()
         return Range.between(terms.low * count, terms.high * count).with_rounding_of(count)
 
     def with_rounding_of(self, count: int) -> Range:
-        """For the range of a sum of so many products, which includes 0: with what float32 may add to it past 2^24."""
+        """Widen the range of a sum of so many products, which includes 0, by what float32 may add past 2^24."""
         if self.is_exact_in_float32:
             return self
         growth = 1 + count / EXACT_IN_FLOAT32
         return Range.between(np.floor(self.low * growth), np.ceil(self.high * growth))
 
     def rounded_outward(self) -> Range:
-        """With bounds that are float32 values, so that they also hold for a result that was rounded to float32."""
+        """Widen the bounds to float32 values, so that they also hold for a result that was rounded to float32."""
         if self.is_exact_in_float32:
             return self
         return Range.between(-float32_ceiling(-self.low), float32_ceiling(self.high))
@@ -157,7 +157,7 @@ def weighted_sum_range(weights: np.ndarray, inputs: Range) -> Range:
 
 
 def declared_range(value: ir.Value) -> Range | None:
-    """That of the tensor's datatype, or None for floats."""
+    """Return the range of the tensor's QONNX datatype, or None for floats."""
     return Range.of_datatype(datatype_of(value))
 
 
@@ -167,13 +167,13 @@ def element_range(value: ir.Value) -> Range | None:
 
 
 def declared_bits(value: ir.Value) -> int:
-    """What hardware takes for one element."""
+    """Return the bits that hardware takes for one element of the tensor."""
     bounds = declared_range(value)
     return FLOAT_BITS if bounds is None else bounds.bits
 
 
 def float32_ceiling(values: ArrayLike) -> np.ndarray:
-    """The smallest whole numbers that are no less than these, and that float32 can hold. As float64."""
+    """Return, as float64, the smallest whole numbers that are no less than these and that float32 can hold."""
     whole = np.ceil(np.asarray(values, np.float64))
     with np.errstate(over="ignore"):
         nearest = whole.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Running one node: standard operators by onnxruntime, custom ones by qonnx's registry."""
+"""Runs one node: a standard operator by onnxruntime, and a custom one by qonnx's registry."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ ONNXRUNTIME_DOMAINS = ("com.microsoft", "ai.onnx.ml")
 
 
 def custom_op(node: onnx.NodeProto, version: int) -> Any | None:
-    """The CustomOp that qonnx, FINN or the user has registered for a node."""
+    """Return the CustomOp that qonnx, FINN or the user has registered for a node, if there is one."""
     try:
         return registry.getCustomOp(node, onnx_opset_version=version)
     except Exception:  # older qonnx raises bare Exceptions, and a domain's module may fail in any way
@@ -33,7 +33,7 @@ def custom_op(node: onnx.NodeProto, version: int) -> Any | None:
 
 
 def run_custom_op(node: ir.Node) -> np.ndarray:
-    """The only output of a node of qonnx's registry, whose inputs are all constant."""
+    """Compute the only output of a node of qonnx's registry, whose inputs are all constant."""
     proto = ir.serde.serialize_node(node)
     operator = custom_op(proto, version_of(node))
     if operator is None:
@@ -47,13 +47,13 @@ def run_custom_op(node: ir.Node) -> np.ndarray:
 
 
 def version_of(node: ir.Node) -> int:
-    """Before qonnx had versions of custom operators, it gave them the default opset to run their inner nodes with."""
+    """Return the version to run a node with. A qonnx without versions of custom operators wants the default opset."""
     is_versioned = node.domain in ONNXRUNTIME_DOMAINS or hasattr(registry, "get_supported_versions")
     return opset_of(node, node.domain if is_versioned else "")
 
 
 def kernel_of(node: ir.Node) -> Kernel:
-    """A standard node without bodies as a function of its inputs, whatever their shapes."""
+    """Return a standard node without bodies as a function of its inputs, whatever their shapes."""
     label, version = describe(node), version_of(node)
     proto = helper.make_node(node.op_type, [], [f"y{i}" for i in range(len(node.outputs))], domain=node.domain)
     proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
@@ -71,7 +71,7 @@ def kernel_of(node: ir.Node) -> Kernel:
 
 
 def outputs_by_onnxruntime(node: ir.Node) -> list[tuple[ir.TypeProtocol | None, ir.Shape | None]]:
-    """Types and shapes for an operator of onnxruntime's own domains, with None for what it cannot tell."""
+    """Ask onnxruntime for the types and shapes of one of its own operators. None is what it cannot tell."""
     inputs = [ir.serde.serialize_value(value) for value in dict.fromkeys(inputs_of(node))]
     outputs = [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name]
     graph = helper.make_graph([with_all_inputs(node)], "node", inputs, outputs)
@@ -94,7 +94,7 @@ def outputs_by_onnxruntime(node: ir.Node) -> list[tuple[ir.TypeProtocol | None, 
 
 
 def start_session(graph: onnx.GraphProto, opsets: dict[str, int]) -> onnxruntime.InferenceSession:
-    """A quiet session without a thread pool, which costs more to start than a small node takes to run."""
+    """Start a quiet session without a thread pool, which costs more to start than a small node takes to run."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
@@ -106,7 +106,7 @@ def start_session(graph: onnx.GraphProto, opsets: dict[str, int]) -> onnxruntime
 
 @functools.cache
 def newest_runnable_opset() -> int:
-    """onnxruntime trails onnx by an opset or more."""
+    """Find the newest opset that onnxruntime runs. It trails onnx by one or more."""
     x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "probe", [x], [y])
     for opset in range(onnx.defs.onnx_opset_version(), 19, -1):

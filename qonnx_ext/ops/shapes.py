@@ -1,4 +1,4 @@
-"""The shapes and element types of one node's outputs."""
+"""Infers the shapes and element types of one node's outputs."""
 
 from __future__ import annotations
 
@@ -55,20 +55,19 @@ class ShapeInference:
         self._answers: dict[object, list[TensorInfo]] = {}
 
     def __call__(self, node: ir.Node) -> list[TensorInfo]:
-        """One entry per output, with None for what cannot be told. Raises ModelError if the inputs do not fit."""
+        """Return each output's type and shape, or None for them. Raises ModelError if the inputs do not fit."""
         if not is_known_operator(node) or any(value.type is None for value in inputs_of(node)):
             return [_UNKNOWN] * len(node.outputs)
         if node.domain:
             return self._custom(node)
-        question = _question(node)
-        answer = self._answers.get(question)
-        if answer is None:
-            answer = self._standard(node, ir.serde.serialize_node(node))
-            if (shape := _windowed_shape(node, answer[0][1])) is not None:
-                answer = [(kind, shape) for kind, _ in answer]
-            _check_what_onnx_does_not(node, answer[0][1])
-            if question is not None:
-                self._answers[question] = answer
+        key = _cache_key(node)
+        if key is not None and key in self._answers:
+            return self._answers[key]
+        answer = self._standard(node, ir.serde.serialize_node(node))
+        if (shape := _windowed_shape(node, answer[0][1])) is not None:
+            answer = [(kind, shape) for kind, _ in answer]
+        _check_what_onnx_does_not(node, answer[0][1])
+        self._answers[key] = answer
         return answer
 
     def _standard(self, node: ir.Node, proto: onnx.NodeProto) -> list[TensorInfo]:
@@ -76,7 +75,7 @@ class ShapeInference:
         data = {v.name or "": _tensor_proto(v) for v in inputs_of(node) if _may_decide_a_shape(v)}
         try:
             inferred = infer_outputs(proto, types, data, self._opsets)
-            return [_info(inferred.get(value.name or "")) for value in node.outputs]
+            return [_info(inferred.get(value.name or "", onnx.TypeProto())) for value in node.outputs]
         except Exception as error:  # onnx's C++ raises several unrelated types
             if any(inner.domain for inner in inner_nodes(node)):
                 return [_UNKNOWN] * len(node.outputs)  # onnx cannot see through the body's custom operators
@@ -117,7 +116,7 @@ def infer_outputs(
     data: dict[str, onnx.TensorProto],
     opsets: list[onnx.OperatorSetIdProto],
 ) -> dict[str, onnx.TypeProto]:
-    """ONNX's own inference for a standard node, by output name."""
+    """Run ONNX's own inference on a standard node. Returns the types by output name."""
     schema = onnx.defs.get_schema(node.op_type, next(entry.version for entry in opsets if not entry.domain))
     if all(node.input):
         return onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
@@ -150,7 +149,7 @@ def _quantizer_output(node: ir.Node) -> TensorInfo:
 
 
 def _windowed_shape(node: ir.Node, inferred: ir.Shape | None) -> ir.Shape | None:
-    """Where ONNX's inference departs from its specification, the specified shape."""
+    """Return the specified shape of a pool or ConvTranspose, where ONNX's inference may depart from it."""
     if "output_shape" not in node.attributes and not attribute(node, "ceil_mode"):
         return None
     source = input_of(node).shape
@@ -200,8 +199,8 @@ def _inputs_fit(node: ir.Node, shapes: list[Shape], output: Shape) -> bool:
     return True
 
 
-def _question(node: ir.Node) -> object | None:
-    """All that the answer depends on, or None where that is not worth hashing."""
+def _cache_key(node: ir.Node) -> object | None:
+    """Return all that the node's inference depends on, or None where that is not worth hashing."""
     attributes = []
     for name, found in node.attributes.items():
         if not isinstance(found.value, (int, float, str, tuple, list)) or found.type is ir.AttributeType.GRAPHS:
@@ -227,7 +226,5 @@ def _tensor_proto(value: ir.Value) -> onnx.TensorProto:
     return proto
 
 
-def _info(proto: onnx.TypeProto | None) -> TensorInfo:
-    if proto is None:
-        return _UNKNOWN
+def _info(proto: onnx.TypeProto) -> TensorInfo:
     return ir.serde.deserialize_type_proto_for_type(proto), ir.serde.deserialize_type_proto_for_shape(proto)

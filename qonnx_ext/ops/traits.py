@@ -1,4 +1,4 @@
-"""What kind of thing each standard or QONNX operator is. Every list of operators by kind comes from this table."""
+"""The kinds of standard and QONNX operators. The stages' tables of rules are keyed by these."""
 
 from __future__ import annotations
 
@@ -54,10 +54,10 @@ _TRAITS = {op_type: traits for op_types, traits in _TABLE.items() for op_type in
 
 @functools.cache
 def operators(traits: Trait) -> tuple[str, ...]:
-    """Those that have any of these traits."""
+    """Return the operators that have any of these traits."""
     return tuple(op_type for op_type, own in _TRAITS.items() if own & traits)
 
 
 def has_trait(node: ir.Node, traits: Trait) -> bool:
-    """Any of these. A namesake from another domain has none."""
+    """Tell whether the node has any of these traits. A namesake from another domain has none."""
     return node.op_type in operators(traits) and is_op(node, node.op_type)

@@ -1,4 +1,4 @@
-"""What convolutions, pools and reductions take together."""
+"""The windows of convolutions and pools, the axes of reductions, and the amounts of padding."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Window:
 
     @classmethod
     def of(cls, node: ir.Node) -> Window:
-        """Of a Conv or pool. `auto_pad` and `ceil_mode` become padding."""
+        """Read the window of a Conv or pool. `auto_pad` and `ceil_mode` become padding."""
         inputs, outputs = (np.array(shape_of(value)[2:]) for value in (input_of(node), node.outputs[0]))
         kernel = np.array(attribute(node, "kernel_shape") or shape_of(input_of(node, 1))[2:])
         strides, dilations = (np.array(attribute(node, name, [1] * len(kernel))) for name in ("strides", "dilations"))
@@ -49,17 +49,18 @@ class Window:
         return {name: list(sizes) for name, sizes in fields.items()}
 
     def inputs_per_output(self, image: Shape) -> np.ndarray:
-        """How many elements of each window lie inside the image."""
+        """Count the elements of each window that lie inside the image."""
         counts = []
         for axis, size in enumerate(image):
             taps = np.arange(self.kernel[axis]) * self.dilations[axis]
-            starts = np.arange(-self.pads[axis], size + self.pads[axis + len(image)] - taps[-1], self.strides[axis])
-            counts.append(((starts[:, None] + taps >= 0) & (starts[:, None] + taps < size)).sum(axis=1))
+            before, after = self.pads[axis], self.pads[axis + len(image)]
+            positions = np.arange(-before, size + after - taps[-1], self.strides[axis])[:, None] + taps
+            counts.append(((positions >= 0) & (positions < size)).sum(axis=1))
         return functools.reduce(np.multiply.outer, counts)
 
 
 def pooled_axes(node: ir.Node) -> Shape:
-    """The axes over which a pool or reduction combines elements."""
+    """Return the axes over which a pool or reduction combines elements."""
     rank = len(shape_of(input_of(node)))
     if not node.op_type.startswith("Reduce"):
         return tuple(range(2, rank))
@@ -77,17 +78,17 @@ def keeps_axes(node: ir.Node) -> bool:
 
 
 def constant_padding(node: ir.Node) -> tuple[np.ndarray, float]:
-    """Of a Pad in constant mode: the amounts before and after each axis, `[2, rank]`, and the value."""
-    given = [constant_of(optional_input(node, position)) for position in (1, 2, 3)]
+    """Return a constant Pad's amounts before and after each axis, as `[2, rank]`, and its value."""
+    pads, fill, axes = (constant_of(optional_input(node, position)) for position in (1, 2, 3))
     if not has_constant_parameters(node):
         raise Refusal("its pads are computed at run time")
     amounts = np.zeros((2, len(shape_of(input_of(node)))), int)
-    amounts[:, slice(None) if given[2] is None else given[2]] = np.reshape(attribute(node, "pads", given[0]), (2, -1))
-    return amounts, float(attribute(node, "value", 0.0) if given[1] is None else given[1].item())
+    amounts[:, slice(None) if axes is None else axes] = np.reshape(attribute(node, "pads", pads), (2, -1))
+    return amounts, float(attribute(node, "value", 0.0) if fill is None else fill.item())
 
 
 def zero_padding(node: ir.Node) -> Shape | None:
-    """A Pad's amounts as those of a two-dimensional window, if it only puts zeros around a channels-first image."""
+    """Return a Pad's amounts as those of a 2D window, if it only puts zeros around a channels-first image."""
     if attribute(node, "mode", "constant") != "constant" or not has_constant_parameters(node):
         return None
     amounts, fill = constant_padding(node)
@@ -97,18 +98,18 @@ def zero_padding(node: ir.Node) -> Shape | None:
 
 
 def pool_sum_bits(input_bits: int, taps: int) -> int:
-    """The width that qonnx and FINN take the sums of a QuantAvgPool2d to have."""
+    """Return the width that qonnx and FINN take the sums of a QuantAvgPool2d to have."""
     return ((2**input_bits - 1) * taps).bit_length()
 
 
 def pool_shift(node: ir.Node) -> int:
-    """By how many bits a QuantAvgPool2d shifts its sums."""
+    """Return by how many bits a QuantAvgPool2d shifts its sums."""
     sum_bits = pool_sum_bits(attribute(node, "ibits"), attribute(node, "kernel") ** 2)
     return max(sum_bits - attribute(node, "obits"), 0)
 
 
 def transposed_conv_size(node: ir.Node) -> np.ndarray:
-    """The size of a ConvTranspose's image, before `pads` or `output_shape` crop it."""
+    """Return the size of a ConvTranspose's image, before `pads` or `output_shape` crop it."""
     image, kernel = (np.array(shape_of(input_of(node, position))[2:]) for position in (0, 1))
     strides, dilations = (attribute(node, name, 1) for name in ("strides", "dilations"))
     return (image - 1) * strides + (kernel - 1) * dilations + 1 + attribute(node, "output_padding", 0)

@@ -1,1 +1,1 @@
-"""Rewrites, each a plain function of an Editor. They do not import each other."""
+"""Rewrites by stage, each a plain function of an Editor. A pass may use those of its own or an earlier stage."""

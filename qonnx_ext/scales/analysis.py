@@ -16,12 +16,11 @@ from qonnx_ext.graph.values import constant_of, inputs_of, is_constant, is_op, p
 from qonnx_ext.ops.elementwise import RELU
 from qonnx_ext.ops.qdq import is_qdq
 from qonnx_ext.ops.ranges import MAX_INTEGER, Range, declared_range
-from qonnx_ext.scales.expression import Expression, scaled
-from qonnx_ext.scales.form import FloatInput, Form, NoRule, ScaledIntegers
+from qonnx_ext.scales.form import Expression, FloatInput, Form, NoRule, ScaledIntegers, scaled
 from qonnx_ext.scales.integer_graph import IntegerGraph
+from qonnx_ext.scales.multipliers import exact_unit
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.piecewise import on_integers
-from qonnx_ext.scales.units import exact_unit
 
 Rule = Callable[["Analysis", ir.Node], Sequence[Form]]
 
@@ -65,7 +64,7 @@ class Analysis(IntegerGraph):
         return Refusal(f"{describe(node)} gives floats: {refusal}", refusal.code, refusal.node, refusal.tensor)
 
     def need(self, node: ir.Node) -> Need:
-        """What the readers of the node's result need of it."""
+        """Return what the readers of the node's result need of it."""
         return self.needs.get(node.outputs[0], Need.FLOATS)
 
     def emit(self, op_type: str, inputs: Sequence[ir.Value], **options: Any) -> ir.Value:
@@ -73,6 +72,7 @@ class Analysis(IntegerGraph):
         return self.visited(self.editor.add(op_type, inputs, **options))
 
     def visited(self, value: ir.Value, need: Need = Need.FLOATS) -> ir.Value:
+        """Visit the new node that computes this value, whose readers have this need, and return the value."""
         self.needs[value] = need
         self.visit(producer_of(value))
         return value
@@ -85,11 +85,12 @@ class Analysis(IntegerGraph):
         return value
 
     def substitute(self, node: ir.Node, value: ir.Value) -> list[Form]:
-        """End a rule that has spelled its node in other nodes."""
+        """End a rule that has computed its node's result by other nodes."""
         self.editor.replace(node.outputs[0], value)
         return [self.form(value)]
 
     def form(self, value: ir.Value) -> Form:
+        """Return a tensor's form. A constant or a graph input gets one when it is first asked for."""
         if value not in self.forms:
             if (data := constant_of(value)) is not None:
                 bounds = Range.of_data(data) if value.dtype == ir.DataType.FLOAT else None
@@ -101,7 +102,7 @@ class Analysis(IntegerGraph):
         return self.forms[value]
 
     def constant(self, value: ir.Value) -> np.ndarray | None:
-        """The data of a constant, or of a quantized constant."""
+        """Return the data of a constant or of a quantized constant, and otherwise None."""
         form = self.forms.get(value)
         if is_constant(value) or form is None:
             return constant_of(value)
@@ -109,7 +110,11 @@ class Analysis(IntegerGraph):
         return None if data is None else form.expression(data)
 
     def integers(self, value: ir.Value, is_needed: bool = False) -> ScaledIntegers:
-        """The tensor as scaled integers, or FloatInput. An activation is computed on integers where that is needed."""
+        """Return the tensor as scaled integers, or raise FloatInput.
+
+        An activation function that is still pending is computed on integers if that is needed, or if it is a
+        plain Relu.
+        """
         form = self.form(value)
         if form.range is not None and value.dtype == ir.DataType.FLOAT:
             if (affine := form.expression.affine) is not None:
@@ -137,12 +142,13 @@ class Analysis(IntegerGraph):
         return self.result(node, output.base, output.range, output.scale, output.bias)
 
     def _start(self, value: ir.Value, cause: Refusal) -> Form:
+        """Return the form of a tensor that is its own base. It holds integers if its annotation says so."""
         bounds = declared_range(value) if value.dtype == ir.DataType.FLOAT else None
         return Form(value, bounds if bounds and bounds.magnitude <= MAX_INTEGER else None, distance=0, cause=cause)
 
 
 def _is_plain_relu(function: Expression, base: ScaledIntegers) -> bool:
-    """Whether it is a Relu that commutes with the scale before it."""
+    """Tell whether the function is a Relu that commutes with the scale before it."""
     inner = function.operands[0] if function.operator is RELU else None
     affine = inner.affine if isinstance(inner, Expression) else None
     if affine is None or (affine[0] < 0).any():

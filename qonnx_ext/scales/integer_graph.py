@@ -34,7 +34,7 @@ class IntegerGraph:
         return ScaledIntegers.plain(value, bounds)
 
     def on_bases(self, node: ir.Node, *bases: ir.Value) -> Sequence[ir.Value]:
-        """The node's outputs with these as its first inputs: its own, if they already are."""
+        """Return the node's outputs with these as its first inputs. It is copied, unless it has them already."""
         inputs = [*bases, *node.inputs[len(bases) :]]
         if inputs == list(node.inputs):
             return node.outputs
@@ -64,7 +64,7 @@ class IntegerGraph:
         return self._built[key]
 
     def combine(self, op_type: str, a: ScaledIntegers, b: ScaledIntegers) -> ScaledIntegers:
-        """Add, Sub or Mul. The node being visited is kept if it does just that."""
+        """Apply an Add, Sub or Mul to two bases. The node being visited is kept if it does just that."""
         key = (op_type, a.base, b.base)
         if key not in self._built:
             node = self.editor.cursor

@@ -31,7 +31,7 @@ class Need(enum.IntEnum):
 
 
 def needs_of(graph: ir.Graph, of_quantizers: Need) -> dict[ir.Value, Need]:
-    """The highest need among each tensor's readers. Those of `FLOATS` are left out."""
+    """Return the highest need among each tensor's readers. Tensors that are needed only as `FLOATS` are left out."""
     nodes = list(graph)
     joins = _joins(nodes)
     needs: dict[ir.Value, Need] = {}
@@ -57,7 +57,7 @@ def needs_of(graph: ir.Graph, of_quantizers: Need) -> dict[ir.Value, Need]:
 
 
 def _joins(nodes: list[ir.Node]) -> set[ir.Node]:
-    """The elementwise nodes that read two tensors, and not two functions of one as SiLU's Mul does."""
+    """Return the elementwise nodes that read two tensors, and not two functions of one as SiLU's Mul does."""
     joins = set()
     root_of: dict[ir.Value, ir.Value] = {}
     for node in nodes:

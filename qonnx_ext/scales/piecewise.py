@@ -1,4 +1,4 @@
-"""Activations that are made of straight pieces, or of their products, computed on integers with Relu, Add and Mul."""
+"""Computes activations that are made of straight pieces, or of their products, on integers with Relu, Add and Mul."""
 
 from __future__ import annotations
 
@@ -9,18 +9,16 @@ import numpy as np
 
 from qonnx_ext.ops.arrays import shrink
 from qonnx_ext.ops.elementwise import ADD, MAX, MIN, MUL, SUB
-from qonnx_ext.scales.expression import Expression, scaled
-from qonnx_ext.scales.form import NoRule, ScaledIntegers
+from qonnx_ext.scales.form import Expression, NoRule, ScaledIntegers, scaled
 from qonnx_ext.scales.integer_graph import IntegerGraph
+from qonnx_ext.scales.multipliers import centered, close_sum, unit_of_each, without_bias
 from qonnx_ext.scales.ratios import nearest_multiple
-from qonnx_ext.scales.sums import close_sum
-from qonnx_ext.scales.units import centered, unit_of_each, without_bias
 
 _ZERO, _ONE = np.zeros(()), np.ones(())
 
 
 def on_integers(graph: IntegerGraph, function: Expression, base: ScaledIntegers) -> ScaledIntegers:
-    """The function of a base as scaled integers, to within float32's noise. Refuses a curved one."""
+    """Compute the function of a base as scaled integers, to within float32's noise. Refuses a curved function."""
     if (affine := function.affine) is not None:
         return ScaledIntegers(base.base, base.range, *affine)
     function = _with_lower_limit_last(function)
@@ -48,14 +46,14 @@ def product(graph: IntegerGraph, a: ScaledIntegers, b: ScaledIntegers) -> Scaled
 
 
 def at_least(graph: IntegerGraph, x: ScaledIntegers, limit: np.ndarray = _ZERO) -> ScaledIntegers:
-    """`limit + relu(x - limit)`. The limit is met exactly."""
+    """Compute `max(x, limit)` as `limit + relu(x - limit)`. The limit is met exactly."""
     if (x.ends()[0] >= limit).all():
         return x
     return _rectified(graph, x.plus(-limit)).plus(limit)
 
 
 def at_most(graph: IntegerGraph, x: ScaledIntegers, limit: np.ndarray) -> ScaledIntegers:
-    """`limit - relu(limit - x)`. Values below the limit are met exactly."""
+    """Compute `min(x, limit)` as `limit - relu(limit - x)`. Values below the limit are met exactly."""
     if (x.ends()[1] <= limit).all():
         return x
     room = _rectified(graph, x.times(-_ONE).plus(limit))
@@ -64,7 +62,7 @@ def at_most(graph: IntegerGraph, x: ScaledIntegers, limit: np.ndarray) -> Scaled
 
 
 def _with_lower_limit_last(function: Expression) -> Expression:
-    """A Clip that ends on its lower limit has a positive scale, and at a limit of 0 no bias."""
+    """Reorder a Clip to end on its lower limit. It then has a positive scale, and at a limit of 0 no bias."""
     inner, upper = function.operands if function.operator is MIN else (None, None)
     if isinstance(inner, Expression) and inner.operator is MAX and isinstance(upper, np.ndarray):
         x, lower = inner.operands
@@ -74,7 +72,7 @@ def _with_lower_limit_last(function: Expression) -> Expression:
 
 
 def _rectified(graph: IntegerGraph, x: ScaledIntegers) -> ScaledIntegers:
-    """Relu commutes with a positive scale."""
+    """Apply Relu to the integers, after giving them a positive scale and no bias, with which it commutes."""
     x = centered(graph, x, np.asarray(np.abs(unit_of_each(x))))
     return replace(graph.relu(x), scale=x.scale)
 

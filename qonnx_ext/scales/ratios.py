@@ -1,4 +1,4 @@
-"""Integer multipliers that stand in for the ratios of scales."""
+"""Finds the fractions that stand in for the ratios of scales."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_EXACT_PARTS = 256
 
 
 def whole_quotient(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray | None:
-    """`dividend / divisor` if all of it is whole. 0 / 0 counts as 0."""
+    """Return `dividend / divisor` if all of it is whole, and otherwise None. 0 / 0 counts as 0."""
     with np.errstate(all="ignore"):
         quotient = np.where(dividend == 0, 0, dividend / divisor)
         rounded = np.rint(quotient)
@@ -25,13 +25,13 @@ def whole_quotient(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray | No
 
 
 def nearest_multiple(value: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """The whole number of units nearest to the value, among those that a float32 constant can hold."""
+    """Return the whole number of units nearest to the value, among those that a float32 constant can hold."""
     with np.errstate(over="ignore"):
         return np.asarray(np.rint(value / unit), np.float32).astype(np.float64) + 0.0  # adding 0 turns -0 into 0
 
 
 def denominators(ratio: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
-    """For each ratio, the smallest denominator of a fraction within the tolerance of it, by its continued fraction."""
+    """Return the smallest denominator of a fraction within the tolerance of each ratio, by its continued fraction."""
     low, high = np.abs(ratio) - tolerance, np.abs(ratio) + tolerance
     before, current = np.ones(low.shape), np.zeros(low.shape)
     is_open = np.ones(low.shape, bool)
@@ -46,7 +46,7 @@ def denominators(ratio: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
 
 
 def close_denominators(ratio: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
-    """Denominators that give each ratio to within float32's noise on `magnitude`.
+    """Return denominators that give each ratio to within float32's noise on `magnitude`.
 
     A ratio that has few digits keeps them all: float32 computes with it exactly, so its ties are real.
     """
@@ -56,9 +56,10 @@ def close_denominators(ratio: np.ndarray, magnitude: np.ndarray) -> np.ndarray:
 
 
 def common_denominator(ratios: np.ndarray, magnitudes: np.ndarray) -> int:
-    """The smallest denominator that gives all ratios at once, each to within float32's noise on its magnitude.
+    """Return the smallest denominator that gives all ratios, each to within float32's noise on its magnitude.
 
-    Magnitudes are 1 or more. Two ratios take about 15 bits, three take 17, and no number of them takes over 22.
+    Magnitudes are 1 or more. Two ratios take about 15 bits, three take 17, and no number of them takes over
+    22.
     """
     rows = np.unique(np.stack([magnitudes, np.abs(ratios)], axis=1), axis=0)  # the strictest first
     first = 1
@@ -76,10 +77,10 @@ def common_denominator(ratios: np.ndarray, magnitudes: np.ndarray) -> int:
 
 
 def simplest_fraction(ratio: float, order: int) -> tuple[int, int, bool]:
-    """`p`, `q` and whether `p / q` is the ratio itself, which it is if any fraction with `q <= order` is.
+    """Return `p`, `q` and whether `p / q` is the ratio itself, which it is if any fraction with `q <= order` is.
 
-    Otherwise it is the mediant of the ratio's two neighbours among those fractions. No fraction with a denominator
-    below `q` lies between it and the ratio, and `order < q <= 2 * order`.
+    Otherwise it is the mediant of the ratio's two neighbours among those fractions. No fraction with a
+    denominator below `q` lies between it and the ratio, and `order < q <= 2 * order`.
     """
     numerator, denominator = abs(ratio).as_integer_ratio()
     sign = int(math.copysign(1, ratio))

@@ -1,4 +1,4 @@
-"""Thresholds are searched, not derived: that is exact for any rounding mode, tie and activation."""
+"""Searches for thresholds. Unlike a formula, that is exact for any rounding mode, tie and activation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.ops.arrays import shrink
 from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range
-from qonnx_ext.scales.expression import Expression, Interval
+from qonnx_ext.scales.form import Expression, Interval
 
 Predicate = Callable[[np.ndarray], np.ndarray]
 
@@ -21,7 +21,7 @@ _INFINITY = np.float32(np.inf)
 
 
 def first_reaching(reached: Predicate, shape: tuple[int, ...]) -> np.ndarray:
-    """For each element, the smallest float32 from which on `reached` holds; -inf for always and inf for never.
+    """Find, for each element, the smallest float32 from which on `reached` holds: -inf for always, inf for never.
 
     `reached` gets its inputs with an extra first axis.
     """
@@ -32,10 +32,11 @@ def first_reaching(reached: Predicate, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def crossings(function: Expression, thresholds: np.ndarray, inputs: Range | None) -> np.ndarray:
-    """The smallest inputs at which a rising function reaches each threshold; -inf for always and inf for never.
+    """Find the smallest inputs at which a rising function reaches each threshold: -inf for always, inf for never.
 
-    Thresholds are `[channels, steps]`, and the function's constants and the inputs' bounds are `[channels, 1]`. Inputs
-    are any float32, or the integers in each channel's own range: outside of that the function need not rise.
+    Thresholds are `[channels, steps]`, and the function's constants and the inputs' bounds are `[channels,
+    1]`. Inputs are any float32, or the integers in each channel's own range: outside of that the function
+    need not rise.
     """
     if inputs is None:
         return first_reaching(lambda x: function(x) >= thresholds, thresholds.shape)
@@ -56,7 +57,7 @@ def crossings(function: Expression, thresholds: np.ndarray, inputs: Range | None
 
 
 def directions(function: Expression, inputs: Range | None) -> np.ndarray:
-    """For a monotone function: 1 in the channels where it rises, and -1 where it falls.
+    """Return 1 for the channels in which a monotone function rises, and -1 for those in which it falls.
 
     A channel in which it is flat falls if all others do, so that one sign serves all.
     """
@@ -76,11 +77,11 @@ def directions(function: Expression, inputs: Range | None) -> np.ndarray:
 def rises_and_falls(
     function: Expression, thresholds: np.ndarray, inputs: Range
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where `count(function(x) >= thresholds)` steps up and down, for any function of integers.
+    """Find where `count(function(x) >= thresholds)` steps up and down, for any function of integers.
 
-    The constants, the ranges and the thresholds' rows are per channel. Returns the count at the lowest input, and the
-    inputs at which it rises and falls by one, `[channels, steps]` and padded with inf. Intervals are halved until
-    their bounds show that the count does not change in them.
+    The constants, the ranges and the thresholds' rows are per channel. Returns the count at the lowest input,
+    and the inputs at which it rises and falls by one, `[channels, steps]` and padded with inf. Intervals are
+    halved until their bounds show that the count does not change in them.
     """
     channels = np.arange(len(thresholds))
     low, high = (end.reshape(-1).astype(np.float32) for end in (inputs.low, inputs.high))
@@ -103,14 +104,17 @@ def rises_and_falls(
             channels, low, middle, high = (array[varies & ~adjacent] for array in (channels, low, middle, high))
             channels, low, high = np.tile(channels, 2), np.append(low, middle), np.append(middle, high)
     rows, positions, changes = map(np.concatenate, zip(*steps))
-    rises, falls = (_table(rows, positions, np.maximum(sign * changes, 0), len(thresholds)) for sign in (1, -1))
+    rises, falls = (
+        _thresholds_by_channel(rows, positions, np.maximum(sign * changes, 0), len(thresholds)) for sign in (1, -1)
+    )
     if falls.shape[1] > 4 * thresholds.shape[1]:
         raise Refusal("the function before it changes direction too often", Cause.NOT_MONOTONE)
     return start, rises, falls
 
 
 def _bisect(reached: Predicate, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """The first key from `low` to `high` at which `reached` holds, and a key past `high` if there is none."""
+    """Find the first key from `low` to `high` at which `reached` holds, or a key past `high` if there is none."""
+    # Each round tries several evenly spaced keys at once, and keeps the section after the last that fails.
     start, width = low, int((high - low).max()) + 2  # the answer stays within `width` keys from `start`
     probes = min(max(1, _PROBES_PER_CALL // start.size), width - 1)
     offsets = np.arange(1, probes + 1, dtype=np.int64).reshape(-1, *[1] * start.ndim)
@@ -123,7 +127,7 @@ def _bisect(reached: Predicate, low: np.ndarray, high: np.ndarray) -> np.ndarray
 
 
 def _near_crossings(function: Expression, thresholds: np.ndarray, inputs: Range) -> Interval | None:
-    """A guess that saves most of the search: inputs just before and after those at which the trend crosses."""
+    """Guess inputs just before and after each crossing from the function's trend, which saves most of the search."""
     if thresholds.size <= _PROBES_PER_CALL or (trend := function.trend) is None:
         return None
     scale, bias = trend
@@ -134,7 +138,7 @@ def _near_crossings(function: Expression, thresholds: np.ndarray, inputs: Range)
 
 
 def _float_in_order(keys: np.ndarray) -> np.ndarray:
-    """Floats of one sign are ordered like their bit patterns."""
+    """Turn integer keys into floats in the same order. Floats of one sign are ordered like their bit patterns."""
     magnitudes = np.abs(keys).astype(np.int32).view(np.float32)
     return np.where(keys < 0, -magnitudes, magnitudes)
 
@@ -144,7 +148,7 @@ def _of_channels(function: Expression, channels: np.ndarray) -> Expression:
 
 
 def _count(values: np.ndarray, thresholds: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """How many thresholds of its row each value reaches."""
+    """Count the thresholds of its row that each value reaches."""
     steps = thresholds.shape[1]
     count = np.zeros(len(rows), np.int64)
     for bit in reversed(range(steps.bit_length())):
@@ -153,7 +157,8 @@ def _count(values: np.ndarray, thresholds: np.ndarray, rows: np.ndarray) -> np.n
     return count
 
 
-def _table(rows: np.ndarray, positions: np.ndarray, repeats: np.ndarray, channels: int) -> np.ndarray:
+def _thresholds_by_channel(rows: np.ndarray, positions: np.ndarray, repeats: np.ndarray, channels: int) -> np.ndarray:
+    """Collect the positions, each so many times, into one ascending row for each channel, padded with inf."""
     order = np.lexsort((positions, rows))
     rows, positions = np.repeat(rows[order], repeats[order]), np.repeat(positions[order], repeats[order])
     columns = np.arange(len(rows)) - np.searchsorted(rows, rows)

@@ -23,7 +23,10 @@ from qonnx_ext.scales.rules import ACTIVATION_RULES, RULES_BEFORE_CONVERSION, WE
 
 
 def analyse_activations(editor: Editor, quantizers_stay: bool = True) -> Analysis:
-    """Unless `quantizers_stay`, QONNX's quantizers are taken for the thresholds that they will become."""
+    """Give each tensor a form, and build the integer graph beside the original.
+
+    Unless `quantizers_stay`, QONNX's quantizers are taken for the thresholds that they will become.
+    """
     rules, need = (ACTIVATION_RULES, Need.INTEGERS) if quantizers_stay else (RULES_BEFORE_CONVERSION, Need.ORDER)
     analysis = Analysis(editor, rules, needs_of(editor.graph, of_quantizers=need))
     for node in editor.nodes():

@@ -1,4 +1,4 @@
-"""A fixed batch above 1, which FINN's hardware cannot use."""
+"""Turns a fixed batch above 1, which FINN's hardware cannot use, into a batch of 1."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ _Constants = dict[int, np.ndarray]
 
 
 def set_batch_to_one(editor: Editor) -> bool:
-    """For a static graph with folded constants. Returns whether the batch was changed; a note says so, or why not.
+    """Set the batch of a static graph with folded constants to 1. Returns whether it did; a note says so, or why not.
 
-    The batch is the first axis of the inputs. It is changed only if each node is shown to treat the samples alike
-    and apart, so that the new model gives for one sample what the old one gave for it in any batch.
+    The batch is the first axis of the inputs. It is changed only if each node is shown to treat the samples
+    alike and apart, so that the new model gives for one sample what the old one gave for it in any batch.
     """
     inputs = [value for value in editor.graph.inputs if value.uses()]
     sizes = {shape_of(value)[0] if len(shape_of(value)) > 1 else 1 for value in inputs}
@@ -75,7 +75,11 @@ def _require_plain(node: ir.Node, known: dict[ir.Value, BatchAxis]) -> None:
 
 
 def _constants_for_one(node: ir.Node, samples: BatchAxis, known: dict[ir.Value, BatchAxis]) -> _Constants:
-    """Exporters write the batch size into target shapes, and repeat constants such as a class token for each sample."""
+    """Return the node's constants that change for a batch of 1.
+
+    Exporters write the batch size into target shapes, and repeat constants such as a class token for each
+    sample.
+    """
     result = shape_of(node.outputs[0])
     target = np.array(samples.of_one(result), np.int64)
     if is_op(node, "Reshape", "Expand"):
@@ -95,6 +99,7 @@ def _constants_for_one(node: ir.Node, samples: BatchAxis, known: dict[ir.Value, 
 
 
 def _first_sample(data: np.ndarray | None, axis: int, samples: BatchAxis) -> np.ndarray:
+    """Return a constant's part for one sample, if all samples have the same."""
     if data is not None:
         owners = np.arange(data.shape[axis]) // samples.run % samples.count
         first, *others = (data.compress(owners == sample, axis) for sample in range(samples.count))
@@ -104,5 +109,5 @@ def _first_sample(data: np.ndarray | None, axis: int, samples: BatchAxis) -> np.
 
 
 def _squeezes_all_axes(node: ir.Node) -> bool:
-    """It would now drop the batch's axis too."""
+    """Tell whether this is a Squeeze without axes, which would now drop the batch axis too."""
     return is_op(node, "Squeeze") and len(node.inputs) == 1 and "axes" not in node.attributes

@@ -11,15 +11,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import (
-    constant_of,
-    input_of,
-    inputs_of,
-    is_constant,
-    is_op,
-    static_shape,
-    values_read,
-)
+from qonnx_ext.graph.values import constant_of, input_of, inputs_of, is_constant, is_op, static_shape, values_read
 from qonnx_ext.ops.inference import compute_constants
 from qonnx_ext.ops.qdq import is_qdq, passes_levels_on
 from qonnx_ext.ops.quantizers import is_integer_quantizer, read_quantizer
@@ -27,7 +19,7 @@ from qonnx_ext.ops.runtime import run_custom_op
 
 
 def require_few_copies(editor: Editor) -> None:
-    """qonnx and FINN need a copy of a shared constant, quantized or not, for each reader."""
+    """Refuse a model that would grow too large when each reader of a shared constant gets its copy, as FINN needs."""
     varying, seen, copied = set(editor.graph.inputs), set(), 0
     for node in editor.graph:
         if not varying.isdisjoint(values_read(node)):

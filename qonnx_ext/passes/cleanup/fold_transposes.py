@@ -1,4 +1,4 @@
-"""Quantizers of constants, while they are still to be kept as nodes or dropped altogether."""
+"""Transpose folding: a Transpose of quantized weights goes into the constant, so that the quantizer feeds the layer."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def fold_reshapes(editor: Editor) -> None:
 
 
 def _fold_into_quantizers(editor: Editor, op_type: str) -> None:
-    """The quantizer is copied, so other readers of it or of its constants see no change."""
+    """Give each such node a copy of the quantizer, so that other readers of it or of its constants see no change."""
     for node in editor.nodes(op_type):
         quantizer, shape = input_of(node).producer(), static_shape(input_of(node))
         if not is_op(node, op_type) or quantizer is None or not is_qonnx_quantizer(quantizer) or shape is None:

@@ -1,4 +1,4 @@
-"""Nodes that return an input unchanged. Constants must be exactly neutral: an epsilon of 1e-5 is not."""
+"""Removes nodes that return an input unchanged. Constants must be exactly neutral: an epsilon of 1e-5 is not."""
 
 from __future__ import annotations
 

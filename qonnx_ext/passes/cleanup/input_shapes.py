@@ -18,15 +18,16 @@ InputSize = int | str | Sequence[int] | None
 
 
 def fix_input_shapes(editor: Editor, size: InputSize = None) -> Callable[[ir.Node], None] | None:
-    """`size` is a batch size, or the shape of the first input. Without it, a symbolic batch becomes 1.
+    """Make the inputs static. `size` is a batch size or the first input's shape; without it, a symbolic batch is 1.
 
-    If that changes a static batch, returns the hook by which shape inference carries the change through Reshapes.
+    If that changes a static batch, returns the hook by which shape inference carries the change through
+    Reshapes.
     """
     requested, inputs = _parse(size), list(editor.graph.inputs)
     first = inputs[0].shape if inputs else None
     old_batch = first[0] if first else None
-    batch = 1 if requested is None else requested if isinstance(requested, int) else requested[0]
-    sizes: dict[object, int] = {}
+    batch = requested[0] if isinstance(requested, tuple) else requested or 1
+    sizes: dict[object, int] = {}  # of the symbolic dimensions, which the other inputs may share
     if isinstance(requested, tuple) and inputs:
         if first is not None and len(first) != len(requested):
             raise ModelError(f"input {inputs[0].name!r} has shape {first}, which {list(requested)} does not fit")
@@ -68,7 +69,7 @@ def _parse(size: InputSize) -> int | Shape | None:
 
 
 def _rebatch_reshape(editor: Editor, node: ir.Node, old_batch: int, batch: int) -> None:
-    """Exporters write a static batch size into the target shapes of activations."""
+    """Put the new batch size into a Reshape's target, where the exporter has written the old one."""
     target = constant_of(optional_input(node, 1)) if is_op(node, "Reshape") else None
     if target is None or is_constant(input_of(node)) or (static_shape(input_of(node)) or ())[:1] != (batch,):
         return

@@ -1,4 +1,4 @@
-"""Windows whose result ONNX's own shape inference gets wrong, which qonnx and FINN rely on."""
+"""Rewrites the windows whose result ONNX's own shape inference gets wrong, since qonnx and FINN rely on that."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from qonnx_ext.ops.windows import Window, transposed_conv_size
 
 
 def make_pads_explicit(editor: Editor) -> None:
-    """Say the same by `pads`, where `ceil_mode` or `output_shape` misleads it."""
+    """Say the same by `pads`, where `ceil_mode` or `output_shape` misleads the inference."""
     for node in editor.nodes("MaxPool", "AveragePool", "LpPool", "ConvTranspose"):
         if node.domain or not has_static_shapes(node):
             continue
@@ -31,7 +31,7 @@ def _crop_by_pads(node: ir.Node) -> None:
 
 
 def _drop_empty_windows(node: ir.Node) -> None:
-    """Rounding up may count a last window that starts behind the image. The operator ignores it."""
+    """Keep `ceil_mode` from counting a last window that starts behind the image, which the operator ignores."""
     window, image, result = Window.of(node), shape_of(inputs_of(node)[0])[2:], np.array(shape_of(node.outputs[0])[2:])
     begins, ends = np.reshape(attribute(node, "pads", [0] * 2 * len(image)), (2, -1))
     extents = (np.array(window.kernel) - 1) * window.dilations + 1

@@ -1,4 +1,4 @@
-"""Activation quantizers as MultiThreshold nodes."""
+"""Converts activation quantizers to MultiThreshold nodes, and gives the graph inputs their datatypes."""
 
 from __future__ import annotations
 
@@ -109,6 +109,7 @@ class _Preview:
 
 
 def _thresholded(editor: Editor, quantizer: Quantizer, levels: Range, gap: float) -> ir.Value:
+    """Search the quantizer's thresholds and add its nodes. `gap` is how near to 0 a nonzero input can come."""
     shape = static_shape(quantizer.source)
     if shape is None or 0 in shape or quantizer.source.dtype != ir.DataType.FLOAT:
         raise Refusal("its input is not a float32 tensor of static shape", Cause.NOT_STATIC)
@@ -140,7 +141,7 @@ def _thresholded(editor: Editor, quantizer: Quantizer, levels: Range, gap: float
 
 
 def _absorbed_activation(source: ir.Value) -> tuple[ir.Value, Callable[[np.ndarray], np.ndarray]]:
-    """Stock conversion folds Relu and Selu into the thresholds, and stock streamlining relies on that."""
+    """Return the tensor before a Relu or Selu, and that function. Stock streamlining needs these in the thresholds."""
     node = produced_by(source, "Relu", "Selu")
     if node is not None:
         operator = elementwise.elementwise_of(node)
@@ -150,7 +151,7 @@ def _absorbed_activation(source: ir.Value) -> tuple[ir.Value, Callable[[np.ndarr
 
 
 def _likely_channel_axis(value: ir.Value) -> int:
-    """Where stock streamlining will find the per-channel scales that it folds into the thresholds."""
+    """Guess the axis on which stock streamlining will find the scales that it folds into the thresholds."""
     rank = len(shape_of(value))
     for _ in range(8):
         node = produced_by(value, *elementwise.OP_TYPES)

@@ -1,4 +1,4 @@
-"""Linear interpolation between two layers as layers with integer weights."""
+"""Converts linear interpolation between two layers to layers with integer weights."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _smoothed(editor: Editor, repeated: ir.Value, axis: int, factor: int, is_cen
 
 
 def _filtered(editor: Editor, x: ir.Value, axis: int, taps: np.ndarray, pads: tuple[int, int]) -> ir.Value:
-    """A depthwise convolution along one axis."""
+    """Add a depthwise convolution along one axis."""
     shape = list(shape_of(x))
     weights = along(taps, axis, len(shape)).repeat(shape[1], axis=0)
     amounts = np.zeros((2, len(shape) - 2), int)
@@ -118,7 +118,7 @@ def _filtered(editor: Editor, x: ir.Value, axis: int, taps: np.ndarray, pads: tu
 
 
 def _by_matrix(editor: Editor, x: ir.Value, axis: int, factor: int) -> ir.Value:
-    """With aligned corners, the weights differ from pixel to pixel."""
+    """Interpolate one axis by a MatMul, since with aligned corners the weights differ from pixel to pixel."""
     shape = shape_of(x)
     size, order = shape[axis], list(range(len(shape)))
     step = Fraction(size - 1, size * factor - 1)

@@ -1,4 +1,4 @@
-"""Brevitas's truncating average pool as QuantAvgPool2d, the form that FINN's own transformations look for."""
+"""Converts Brevitas's truncating average pool to QuantAvgPool2d, which FINN's own transformations look for."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MAX_SUM = 2**18  # each sum is tried, and the operator finds it by rounding a f
 
 
 def convert_truncating_pools(editor: Editor) -> None:
-    """Only where the Trunc gives exactly the shifted sum. Any other is left to become thresholds."""
+    """Convert each pool whose Trunc gives exactly the shifted sum. Any other is left to become thresholds."""
     for node in editor.nodes("Trunc"):
         factor, pool = _pool_before(node)
         if pool is None or not _is_square(pool) or (quantizer := _quantizer_before(pool)) is None:
@@ -42,7 +42,7 @@ def convert_truncating_pools(editor: Editor) -> None:
 
 
 def _pool_before(trunc: ir.Node) -> tuple[float, ir.Node | None]:
-    """Before the second version of Trunc, Brevitas multiplied the mean back into a sum."""
+    """Return the AveragePool before a Trunc, and the factor between. Older Brevitas multiplies the mean into a sum."""
     mean, factor = input_of(trunc), 1.0
     if (product := produced_by(mean, "Mul")) is not None:
         data = constant_of(input_of(product, 1))
@@ -67,7 +67,7 @@ def _quantizer_before(pool: ir.Node) -> ir.Node | None:
 
 
 def _exact_shift(source: Quantizer, truncation: Quantizer, per_level: float, count: int) -> int | None:
-    """The shift by which each sum of levels gives the Trunc's level, if there is one."""
+    """Return the shift by which each sum of levels gives the Trunc's level, if there is one."""
     if source.range is None or source.range.bipolar or source.zero_point.any() or truncation.zero_point.any():
         return None
     if (source.scale <= 0).any() or (source.step <= 0).any() or not varying_axes(source.scale, 4) <= {1}:
@@ -85,7 +85,7 @@ def _exact_shift(source: Quantizer, truncation: Quantizer, per_level: float, cou
 
 
 def _shifting_pool(editor: Editor, pool: ir.Node, source: Quantizer, truncation: Quantizer, shift: int) -> ir.Value:
-    """The operator has no shift of its own: it takes the bits of its accumulator less those of its result."""
+    """Add the QuantAvgPool2d. It has no attribute for its shift, which is the bits of its sums less `obits`."""
     window, inputs = Window.of(pool), source.bounds
     count, input_bits, is_signed = window.kernel[0] ** 2, inputs.bits, inputs.min < 0
     sum_bits = max(Range.between(inputs.min * count, inputs.max * count).bits, shift + 2)

@@ -1,4 +1,4 @@
-"""Layers in the form that FINN expects: no Gemm, no bias input, and every attribute spelled out."""
+"""Gives layers the form that FINN expects: integer weights, no Gemm, no bias input, and every attribute set."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from qonnx_ext.graph.values import (
 from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.windows import Window
 from qonnx_ext.passes.cleanup.constants import fold_constants
-from qonnx_ext.passes.cleanup.quant_parameters import broadcast_quantizer_inputs
+from qonnx_ext.passes.cleanup.quant_nodes import broadcast_quantizer_inputs
 from qonnx_ext.passes.formats.qdq import pair_up_qdq
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.sweep import analyse_weights, commit
@@ -48,6 +48,7 @@ def fold_weights(editor: Editor, inspect: Callable[[Analysis], None] | None = No
 
 
 def simplify_layers(editor: Editor) -> None:
+    """Turn Gemm into MatMul and Sum into Add, and set the attributes that convolutions leave to their defaults."""
     for node in _static(editor, "Gemm", "Sum", "Conv", "ConvTranspose"):
         if node.op_type == "Gemm":
             editor.replace(node.outputs[0], _gemm_as_matmul(editor, node))
@@ -58,6 +59,7 @@ def simplify_layers(editor: Editor) -> None:
 
 
 def extract_conv_biases(editor: Editor) -> None:
+    """Move each convolution's bias into an Add behind it."""
     for node in _static(editor, "Conv", "ConvTranspose"):
         if (bias := optional_input(node, 2)) is not None:
             shape = shape_of(node.outputs[0])

@@ -1,4 +1,4 @@
-"""qonnx's channels-last operators as ONNX's own, between Transposes."""
+"""Imports qonnx's channels-last operators as ONNX's own, between Transposes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""QuantizeLinear and DequantizeLinear as QONNX's Quant."""
+"""Imports QuantizeLinear and DequantizeLinear as QONNX's Quant."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _is_quantized_lookup(node: ir.Node) -> bool:
 
 
 def _on_floats(editor: Editor, node: ir.Node, as_floats: dict[ir.Value, ir.Value]) -> list[ir.Value]:
-    """The results of a node that only picks among the levels it reads. Any other node gives none."""
+    """Repeat on floats a node that only picks among the levels that it reads. Any other node gives no results."""
     dtype = node.outputs[0].dtype
     if is_op(node, "ArgMax", "ArgMin"):
         editor.set_input(node, 0, as_floats[input_of(node)])
@@ -91,6 +91,7 @@ def convert_qdq_to_quant(editor: Editor) -> None:
 
 
 def _is_read_as_integers(levels: ir.Value) -> bool:
+    """Tell whether anything but a DequantizeLinear reads these levels."""
     pending = [levels]
     while pending:
         value = pending.pop()

@@ -1,4 +1,4 @@
-"""onnxruntime's QOperator format as float operators between DequantizeLinear and QuantizeLinear."""
+"""Imports onnxruntime's QOperator format as float operators between DequantizeLinear and QuantizeLinear."""
 
 from __future__ import annotations
 
@@ -9,15 +9,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import (
-    attribute,
-    constant_of,
-    has_static_shapes,
-    input_of,
-    is_op,
-    optional_input,
-    shape_of,
-)
+from qonnx_ext.graph.values import attribute, constant_of, has_static_shapes, input_of, is_op, optional_input, shape_of
 from qonnx_ext.ops.arrays import along, fits, shrink
 from qonnx_ext.ops.movement import channels_first_shape, to_channels_first, to_channels_last
 from qonnx_ext.ops.qdq import QDQ_DOMAINS, integer_type_range
@@ -72,6 +64,7 @@ def _casts_to_float(node: ir.Node, editor: Editor) -> bool:
 
 
 def _on_floats(editor: Editor, node: ir.Node, operator: QOperator) -> ir.Value:
+    """Add the float operator, on the node's dequantized operands."""
     settings: dict[str, Any] = {name: found for name, found in node.attributes.items() if name != "channels_last"}
     shape = shape_of(node.outputs[0])
     parameters = [_parameters(node, grid) for grid in operator.operands.values()]
@@ -97,7 +90,7 @@ def _on_floats(editor: Editor, node: ir.Node, operator: QOperator) -> ir.Value:
 
 
 def _concat(editor: Editor, node: ir.Node) -> ir.Value:
-    """The levels are joined as they are if all share the result's grid."""
+    """Import a QLinearConcat. The levels are joined as they are if all share the result's scale and zero point."""
     output, target = node.outputs[0], _parameters(node, Grid(0, 1))
     parts = [(input_of(node, i), _parameters(node, Grid(i + 1, i + 2))) for i in range(2, len(node.inputs), 3)]
     if all(np.array_equal(mine, wanted) for _, own in parts for mine, wanted in zip(own, target)):
@@ -108,7 +101,7 @@ def _concat(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _channel_axis(node: ir.Node, operator: QOperator, operand: int) -> int | None:
-    """Along which a vector of scales or zero points lies. Only weights may have one."""
+    """Return the axis along which an operand's scales or zero points lie. Only weights may have several."""
     if operand == 0 or operator.op_type not in ("Conv", "MatMul", "Gemm"):
         return None
     return 0 if operator.op_type == "Conv" or attribute(node, "transB") else -1

@@ -1,4 +1,4 @@
-"""Upsampling that is spelled as data movement, such as Reshape, Expand and Reshape, as a nearest Resize."""
+"""Imports upsampling that is written as data movement, such as Reshape, Expand and Reshape, as a nearest Resize."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import Shape, input_of, is_op, shape_of
 from qonnx_ext.ops.builders import add_nearest_resize
-from qonnx_ext.ops.chains import only_moves
-from qonnx_ext.ops.movement import move_data, to_channels_first, to_channels_last
+from qonnx_ext.ops.movement import move_data, only_moves, to_channels_first, to_channels_last
 from qonnx_ext.ops.traits import Trait, has_trait
 
 _REPEATERS = ("Expand", "Tile", "Gather")
@@ -19,7 +18,7 @@ _MAX_CHAIN = 8  # each axis may take an Unsqueeze, a repeater and a Reshape
 
 
 def import_repeated_pixels(editor: Editor) -> None:
-    """The chain is run on the positions of its input, so its spelling does not matter."""
+    """Replace each chain that repeats pixels. It is tried on its input's positions, so its form does not matter."""
     if not any(node.op_type in _REPEATERS for node in editor.graph):
         return
     for node in filter(_is_link, editor.nodes()):
@@ -30,10 +29,10 @@ def import_repeated_pixels(editor: Editor) -> None:
             source = input_of(chain[start])
             if (factors := _factors(chain[start:])) is None or _is_broadcast(source, output, factors):
                 continue
-            if factors[1] == 1:
+            if factors[1] == 1:  # channels first
                 editor.replace(output, add_nearest_resize(editor, source, factors))
                 break
-            if len(factors) == 4 and factors[2] > factors[3] == 1:
+            if len(factors) == 4 and factors[2] > factors[3] == 1:  # channels last
                 image = add_nearest_resize(editor, to_channels_first(editor, source), (1, 1, *factors[1:3]))
                 editor.replace(output, to_channels_last(editor, image))
                 break
@@ -47,7 +46,7 @@ def _is_link(node: ir.Node) -> bool:
 
 
 def _factors(chain: list[ir.Node]) -> Shape | None:
-    """How often the chain repeats each element along each axis of an image, if that is all it does."""
+    """Return how often the chain repeats each element along each axis of an image, if that is all it does."""
     before, after = shape_of(input_of(chain[0])), shape_of(chain[-1].outputs[0])
     if len(before) != len(after) or len(before) not in (3, 4) or before == after or before[0] != after[0]:
         return None
@@ -63,6 +62,6 @@ def _factors(chain: list[ir.Node]) -> Shape | None:
 
 
 def _is_broadcast(source: ir.Value, output: ir.Value, factors: Shape) -> bool:
-    """As of the gate in a squeeze-and-excite block, which needs no copies."""
+    """Tell whether the copies only feed an elementwise node, as a squeeze-and-excite gate does. That needs none."""
     copies_one_pixel = all(size == 1 for size, factor in zip(shape_of(source), factors) if factor > 1)
     return copies_one_pixel and any(has_trait(reader, Trait.ELEMENTWISE) for reader in output.consumers())

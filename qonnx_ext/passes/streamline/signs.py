@@ -1,7 +1,8 @@
-"""A Mul by 1 or -1, as a negative gamma leaves before a threshold, goes into the weights before or behind it."""
+"""Folds a Mul by 1 or -1, as a negative gamma leaves before a threshold, into the weights before or behind it."""
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -25,9 +26,8 @@ from qonnx_ext.graph.values import (
     static_shape,
 )
 from qonnx_ext.ops.arrays import is_whole, shrink, varying_axes, with_rank
-from qonnx_ext.ops.chains import chain_before, only_moves, parameter_before, replayed
 from qonnx_ext.ops.layers import LAYERS, Layer
-from qonnx_ext.ops.movement import move_parameter
+from qonnx_ext.ops.movement import chain_before, move_parameter, only_moves, parameter_before, replayed
 from qonnx_ext.ops.multithreshold import Channels, add_multithreshold, channel_axis, read_table
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.ops.windows import keeps_axes, pooled_axes
@@ -36,7 +36,7 @@ _MAX_DEPTH = 8  # of sums, pools and Concats between the signs and the weights
 
 
 def fold_signs_backward(editor: Editor) -> bool:
-    """Into the layers before. Returns whether tensors other than a layer's own result have changed their ranges."""
+    """Fold signs into the layers before. Returns whether ranges other than those of a layer's result have changed."""
     has_changed = False
     for node in editor.nodes("Mul"):
         signs = _signs_of(node)
@@ -51,7 +51,7 @@ def fold_signs_backward(editor: Editor) -> bool:
 
 
 def fold_signs_forward(editor: Editor) -> bool:
-    """Through a threshold whose readers take them for free. Returns whether there are new scales to propagate.
+    """Move signs through a MultiThreshold whose readers take them for free. Returns whether any did move.
 
     Counting the thresholds that `-x` reaches is counting those that `x` does not.
     """
@@ -64,14 +64,13 @@ def fold_signs_forward(editor: Editor) -> bool:
             continue
         for step in chain:
             signs = move_parameter(step, signs)
-        try:
+        with contextlib.suppress(Refusal):  # too many thresholds: the Mul is the cheaper
             has_changed |= _count_from_the_top(editor, node, replayed(editor, chain, input_of(mul)), signs)
-        except Refusal:  # too many thresholds: the Mul is the cheaper
-            continue
     return has_changed
 
 
 def _signs_of(node: ir.Node) -> np.ndarray | None:
+    """Return the constant of a Mul by 1 or -1 in each element, and None for any other node."""
     source, constant = input_of(node), constant_of(input_of(node, 1))
     is_plain = is_op(node, "Mul") and source.dtype == ir.DataType.FLOAT and source.shape == node.outputs[0].shape
     if constant is None or not is_plain or static_shape(source) is None or not constant.size:
@@ -80,7 +79,7 @@ def _signs_of(node: ir.Node) -> np.ndarray | None:
 
 
 def _times(editor: Editor, value: ir.Value, signs: np.ndarray, depth: int) -> ir.Value | None:
-    """`value * signs` from copies of the nodes before it, and no other node."""
+    """Compute `value * signs` from copies of the nodes before it and no other node, if that can be done."""
     if (signs > 0).all():
         return value
     source, chain = chain_before(value)
@@ -91,15 +90,12 @@ def _times(editor: Editor, value: ir.Value, signs: np.ndarray, depth: int) -> ir
         return None
     moved = parameter_before(chain, signs)
     signed = None if moved is None else _signed_result(editor, node, moved, depth - 1)
-    if signed is None:
-        return None
-    return _typed_like(value, replayed(editor, chain, _typed_like(source, signed)))
+    return signed and _typed_like(value, replayed(editor, chain, _typed_like(source, signed)))
 
 
 def _typed_like(original: ir.Value, signed: ir.Value) -> ir.Value:
-    """Arithmetic that is annotated as integer stays as it is when scales are propagated again."""
-    bounds = declared_range(original)
-    if bounds is not None:
+    """Annotate the signed copy of an integer tensor, so that it stays as it is when scales are propagated again."""
+    if (bounds := declared_range(original)) is not None:
         set_datatype(signed, (bounds * Range.between(-1, 1, bipolar=True)).datatype)
     return signed
 
@@ -164,7 +160,7 @@ def _weights_of(node: ir.Node) -> np.ndarray | None:
 
 
 def _is_sum_pool(node: ir.Node) -> bool:
-    """An average pool is a depthwise Conv with ones, which hardware computes without weights."""
+    """Tell whether this is a depthwise Conv with ones, an average pool, which hardware computes without weights."""
     weights = _weights_of(node)
     if weights is None or node.op_type != "Conv":
         return False
@@ -172,8 +168,9 @@ def _is_sum_pool(node: ir.Node) -> bool:
 
 
 def _count_from_the_top(editor: Editor, node: ir.Node, source: ir.Value, signs: np.ndarray) -> bool:
+    """Mirror the thresholds of the channels whose sign is -1, and put the signs behind. Returns whether it did."""
     table, scale, bias = read_table(node)
-    ends = 0 if table.bipolar else 2 * table.lowest + table.steps
+    ends = 0 if table.bipolar else 2 * table.lowest + table.steps  # the lowest level plus the highest
     if (scale, bias) != (1, 0) or not _takes_signs(node.outputs[0], signs, has_offset=ends != 0):
         return False
     shape = table.channels.shape
@@ -185,16 +182,16 @@ def _count_from_the_top(editor: Editor, node: ir.Node, source: ir.Value, signs: 
     thresholds = np.where(channels.flatten(signs)[:, None] < 0, falling, rising)
     editor.cursor = node
     table = replace(table, thresholds=thresholds, channels=channels)
-    levels = editor.add(
+    flipped = editor.add(
         "Mul", [add_multithreshold(editor, source, table, None, channel_axis(node)), editor.constant(signs)]
     )
     offsets = np.where(signs < 0, ends, 0)
-    editor.replace(node.outputs[0], editor.add("Add", [levels, editor.constant(offsets)]) if ends else levels)
+    editor.replace(node.outputs[0], editor.add("Add", [flipped, editor.constant(offsets)]) if ends else flipped)
     return True
 
 
 def _takes_signs(value: ir.Value, signs: np.ndarray, has_offset: bool, depth: int = _MAX_DEPTH) -> bool:
-    """Whether each reader is a layer that can flip its weights, or a float Mul or Add that is there anyway."""
+    """Tell whether each reader is a layer that can flip its weights, or a float Mul or Add that is there anyway."""
     for reader, position in value.uses():
         if position or reader.graph is not value.graph or not depth:
             return False

@@ -1,4 +1,4 @@
-"""Work that a threshold table can do for free: that of a second table, or of adding a whole number."""
+"""Lets a table of thresholds do work for free: that of a second table, or of adding a whole number."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from qonnx_ext.graph.values import (
     static_shape,
 )
 from qonnx_ext.ops.arrays import is_whole, shrink, varying_axes
-from qonnx_ext.ops.chains import chain_before, parameter_before, replayed
-from qonnx_ext.ops.movement import is_movement
+from qonnx_ext.ops.movement import chain_before, is_movement, parameter_before, replayed
 from qonnx_ext.ops.multithreshold import (
     Channels,
     ThresholdTable,
     add_multithreshold,
     add_trimmed_multithreshold,
     channel_axis,
+    read_plain_table,
     read_table,
 )
 from qonnx_ext.ops.ranges import Range, declared_bits
@@ -38,7 +38,7 @@ _BITS_WORTH_A_LAYER = 2**14  # of table: less than one block RAM, against a laye
 
 
 def merge_tables(editor: Editor) -> bool:
-    """Two tables in a row become one, in the place of the first, unless that is the larger. Returns whether any did.
+    """Merge two tables in a row into the first, unless that makes them larger. Returns whether any were merged.
 
     Data movement and MaxPool between them commute with the second, since it rises.
     """
@@ -59,11 +59,12 @@ def merge_tables(editor: Editor) -> bool:
 
 
 def fold_offsets_into_thresholds(editor: Editor, ranges: Mapping[ir.Value, Range], extra_bits: int) -> bool:
-    """A whole number added to a MultiThreshold's levels goes into its `out_bias`, if that costs few bits.
+    """Fold a whole number that is added to a MultiThreshold into its `out_bias`, for at most `extra_bits`.
 
-    `ranges` has what is known of the integer tensors. Returns whether a table may now be one that only renumbers.
+    `ranges` has what is known of the integer tensors. Returns whether a table may now be one that only
+    renumbers.
     """
-    may_be_straight = False
+    may_only_renumber = False
     for node in editor.nodes("Add"):
         source = input_of(node)
         producer = produced_by(source, "MultiThreshold")
@@ -80,8 +81,8 @@ def fold_offsets_into_thresholds(editor: Editor, ranges: Mapping[ir.Value, Range
             with contextlib.suppress(Refusal):  # too many thresholds
                 output = add_trimmed_multithreshold(editor, input_of(producer), shifted, inputs, channel_axis(producer))
                 editor.replace(node.outputs[0], output)
-                may_be_straight |= inputs is not None and inputs.max - inputs.min <= table.steps
-    return may_be_straight
+                may_only_renumber |= inputs is not None and inputs.max - inputs.min <= table.steps
+    return may_only_renumber
 
 
 def _whole_offset(add: ir.Node) -> int | None:
@@ -100,10 +101,11 @@ def _is_table(node: ir.Node) -> bool:
 
 
 def _merged(first: ir.Node, chain: Sequence[ir.Node], second: ir.Node) -> ThresholdTable | None:
-    (inner, *inner_scaling), (outer, *outer_scaling) = read_table(first), read_table(second)
-    if not inner_scaling == outer_scaling == [1, 0]:
+    """Return the table that does the work of both nodes, or None if there is none or it would cost more."""
+    inner, outer = read_plain_table(first), read_plain_table(second)
+    if inner is None or outer is None:
         return None
-    rows = parameter_before(chain, shrink(np.arange(outer.channels.count).reshape(outer.channels.parameter_shape)))
+    rows = parameter_before(chain, shrink(outer.channels.numbers))  # of the second table, for each element
     if rows is None:
         return None
     shape = inner.channels.shape
@@ -119,5 +121,5 @@ def _merged(first: ir.Node, chain: Sequence[ir.Node], second: ir.Node) -> Thresh
     wanted = outer.thresholds[channels.flatten(rows).astype(np.int64)].astype(np.float64)
     steps = np.ceil((wanted + 1) / 2 if inner.bipolar else wanted - inner.lowest).clip(0, inner.steps + 1)
     edges = np.pad(inner.thresholds, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
-    own_rows = channels.flatten(np.arange(inner.channels.count).reshape(inner.channels.parameter_shape))
+    own_rows = channels.flatten(inner.channels.numbers)
     return replace(outer, thresholds=edges[own_rows[:, None], steps.astype(np.int64)], channels=channels)

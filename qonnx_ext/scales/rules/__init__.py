@@ -5,16 +5,7 @@ from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.movement import MOVEMENTS
 from qonnx_ext.scales.analysis import Rule
 from qonnx_ext.scales.needs import MAXIMA, QUANTIZERS, RANKINGS, REDUCTIONS
-from qonnx_ext.scales.rules import (
-    elementwise,
-    joins,
-    movement,
-    pooling,
-    quantizers,
-    thresholds,
-    weighted_sums,
-    weights,
-)
+from qonnx_ext.scales.rules import elementwise, joins, movement, pooling, quantizers, thresholds, weighted_sums, weights
 
 _SHARED: dict[str, Rule] = {
     **dict.fromkeys(ALL_OP_TYPES, elementwise.elementwise),

@@ -1,4 +1,4 @@
-"""Elementwise operators on one tensor extend its expression. Nothing is emitted."""
+"""An elementwise operator on one tensor extends that tensor's expression, and adds no node."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import attribute, input_of, inputs_of, is_constant, optional_input, shape_of
 from qonnx_ext.ops import elementwise as ops
 from qonnx_ext.ops.arrays import along, shrink
-from qonnx_ext.ops.ranges import Range, declared_range
+from qonnx_ext.ops.ranges import Range, declared_range, element_range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.expression import MAX_STEPS, Expression
-from qonnx_ext.scales.form import Form
+from qonnx_ext.scales.form import MAX_STEPS, Expression, Form
 from qonnx_ext.scales.ratios import whole_quotient
 from qonnx_ext.scales.rules import joins
 
@@ -32,7 +31,10 @@ def elementwise(analysis: Analysis, node: ir.Node) -> list[Form]:
         raise Refusal("its constant is larger than its input")
     if (bounds := _declared_integer_range(analysis, node)) is not None:
         return analysis.result(node, output, bounds)
-    operands = {v: analysis.form(v).expression if v in variables else _constant(analysis, v) for v in inputs_of(node)}
+    operands = {
+        value: analysis.form(value).expression if value in variables else _constant(analysis, value)
+        for value in inputs_of(node)
+    }
     expression = _apply(node, operands)
     if expression.size > MAX_STEPS:
         raise Refusal(f"it ends a chain of more than {MAX_STEPS} elementwise steps")
@@ -47,10 +49,10 @@ def elementwise(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def cast(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """Levels may travel in an integer type, as between a QuantizeLinear and a distant DequantizeLinear."""
+    """Pass a form through a Cast that changes no value, as between a QuantizeLinear and a distant DequantizeLinear."""
     source, output = input_of(node), node.outputs[0]
     form = analysis.form(source)
-    source_range, target_range = (Range.of_datatype(v.dtype.name if v.dtype else None) for v in (source, output))
+    source_range, target_range = element_range(source), element_range(output)
     if output.dtype == ir.DataType.FLOAT and (form.range is not None or source.dtype == output.dtype):
         return [replace(form, distance=None)]
     if output.dtype == ir.DataType.FLOAT and source_range is not None:
@@ -72,7 +74,7 @@ def _constant(analysis: Analysis, value: ir.Value) -> np.ndarray:
 
 
 def _declared_integer_range(analysis: Analysis, node: ir.Node) -> Range | None:
-    """Arithmetic that is annotated as integer throughout is part of the integer graph already."""
+    """Return the range of arithmetic that is annotated as integer throughout, and so in the integer graph already."""
     inputs = inputs_of(node)
     if node.op_type not in ("Add", "Mul", "Relu"):
         return None
@@ -88,8 +90,9 @@ def _declared_integer_range(analysis: Analysis, node: ir.Node) -> Range | None:
 
 
 def _apply(node: ir.Node, operands: dict[ir.Value, Expression | np.ndarray]) -> Expression:
+    """Return the node's function of these operands."""
     x, *rest = (operands[value] for value in inputs_of(node))
-    if node.op_type in ops.OP_TYPES and node.op_type != "Pow":
+    if node.op_type in ops.OP_TYPES and node.op_type != "Pow":  # any operand of these may vary
         if len(rest) > 1 or (node.op_type in ("Max", "Min") and not rest):
             raise Refusal("it does not have two operands")
         return Expression(ops.elementwise_of(node), x, *rest)
@@ -113,7 +116,7 @@ def _apply(node: ir.Node, operands: dict[ir.Value, Expression | np.ndarray]) -> 
 
 
 def _batch_normalization(node: ir.Node, x: Expression, *statistics: np.ndarray) -> Expression:
-    """In the two steps that onnxruntime takes."""
+    """Return a BatchNormalization as the Mul and the Add that onnxruntime computes."""
     gamma, beta, mean, variance = statistics
     with np.errstate(all="ignore"):
         scale = np.float32(1) / np.sqrt(variance + np.float32(attribute(node, "epsilon", 1e-5))) * gamma

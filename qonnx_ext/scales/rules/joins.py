@@ -1,4 +1,4 @@
-"""Nodes where two activations meet: Add, Sub, Mul and Concat."""
+"""Rules for the nodes at which two activations meet: Add, Sub, Mul and Concat."""
 
 from __future__ import annotations
 
@@ -14,12 +14,10 @@ from qonnx_ext.graph.values import attribute, constant_of, has_one_reader, input
 from qonnx_ext.ops.arrays import along, shrink, with_rank
 from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, Range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.expression import MAX_STEPS, SELECT, Expression, scaled
-from qonnx_ext.scales.form import FloatInput, Form, NoRule, ScaledIntegers
+from qonnx_ext.scales.form import MAX_STEPS, SELECT, Expression, FloatInput, Form, NoRule, ScaledIntegers, scaled
+from qonnx_ext.scales.multipliers import close_sum, exact_sum, exact_unit, ordered_sum
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.piecewise import product
-from qonnx_ext.scales.sums import close_sum, exact_sum, ordered_sum
-from qonnx_ext.scales.units import exact_unit
 
 _MAX_TERMS = 8  # whose multipliers are chosen together; more would gain nothing
 _MAX_ORDERED_SPAN = 2**24  # decoding an ordered sum multiplies two numbers of this size in float64
@@ -37,7 +35,9 @@ def arithmetic(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def _sum(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers) -> list[Form]:
-    """Exact if that is small. Otherwise order-preserving if that is enough and no wider, and else close."""
+    """Add exactly if the integers stay small. Otherwise keep the order if that is enough and no wider, or add
+    closely.
+    """
     exact = exact_sum(a, b)
     if exact is not None and exact.reach <= EXACT_IN_FLOAT32:
         return analysis.result_of(node, exact.build(analysis))
@@ -56,7 +56,7 @@ def _sum(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers
 
 
 def _terms(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers) -> Sequence[ScaledIntegers]:
-    """With those of a sum that only this one reads: multipliers that are chosen together are smaller."""
+    """Return the terms, with those of a sum that only this one reads. Multipliers chosen together are smaller."""
     first, second = (
         analysis.terms.get(value, [operand]) if has_one_reader(value) else [operand]
         for value, operand in zip(inputs_of(node), (a, b))
@@ -95,6 +95,7 @@ def concat(analysis: Analysis, node: ir.Node) -> list[Form]:
     if sum(form.expression.size for form in forms) > MAX_STEPS:
         raise Refusal("it joins too many elementwise chains")
     analysis.integer_result(base, bounds)
+    # Each branch's function is extended over the whole axis, and the position selects among them.
     starts = np.cumsum([0, *sizes[:-1]]).tolist()
     positions = along(np.arange(shape[axis]), axis, len(shape))
     branches = [_extended(form.expression, axis, shape, start) for form, start in zip(forms, starts)]
@@ -106,7 +107,7 @@ def concat(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def _branch(analysis: Analysis, node: ir.Node, value: ir.Value) -> Form:
-    """If the Concat is needed as integers, each branch's activation is computed on them before it."""
+    """Return a branch's form. If the Concat is needed as integers, its activation is computed on them first."""
     form = analysis.form(value)
     if analysis.need(node) is Need.INTEGERS and form.expression.affine is None:
         with contextlib.suppress(FloatInput):
@@ -116,7 +117,7 @@ def _branch(analysis: Analysis, node: ir.Node, value: ir.Value) -> Form:
 
 
 def _extended(expression: Expression, axis: int, shape: tuple[int, ...], start: int) -> Expression:
-    """A branch's function over the whole concatenated axis."""
+    """Extend a branch's function over the whole concatenated axis."""
 
     def extend(constant: np.ndarray) -> np.ndarray:
         constant = with_rank(constant, len(shape))

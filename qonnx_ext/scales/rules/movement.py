@@ -15,8 +15,8 @@ from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.windows import constant_padding
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.form import Form, NoRule
+from qonnx_ext.scales.multipliers import exact_unit, without_bias
 from qonnx_ext.scales.needs import Need
-from qonnx_ext.scales.units import exact_unit, without_bias
 
 
 def movement(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -26,7 +26,7 @@ def movement(analysis: Analysis, node: ir.Node) -> list[Form]:
         raise NoRule("it interpolates between values")
     form = analysis.form(input_of(node))
     moves = [functools.partial(move_parameter, node, output=index) for index in range(len(node.outputs))]
-    expressions = [form.expression.mapped(move) for move in moves]
+    expressions = [form.expression.mapped(move) for move in moves]  # this may refuse, so it comes before any edit
     data = constant_of(form.base)
     if data is not None and has_constant_parameters(node):
         bases = [analysis.editor.constant(moved, None) for moved in move_data(node, data)]
@@ -45,21 +45,20 @@ def movement(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def _constant_padding(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """The base is padded with the integer that stands for the pad value."""
+    """Pad the base with 0, after shifting it so that 0 stands for the pad value."""
     operand = analysis.integers(input_of(node))
     amounts, fill = constant_padding(node)
     operand = operand.plus(np.array(-fill))
     if analysis.need(node) is Need.FLOATS and exact_unit(operand) is None:
         raise NoRule("its pad value is no whole number of steps from the values that it pads", Cause.FRACTIONAL_OFFSET)
     shifted = without_bias(analysis, operand)
+    editor = analysis.editor
     if fill == 0:
-        base = analysis.on_bases(node, shifted.base)[0]
-    elif len(node.inputs) == 1:
-        base = analysis.editor.copy(node, [shifted.base], value=0.0)[0]
+        (base,) = analysis.on_bases(node, shifted.base)
+    elif len(node.inputs) == 1:  # the pad value is an attribute
+        (base,) = editor.copy(node, [shifted.base], value=0.0)
     else:
-        base = analysis.editor.copy(
-            node, [shifted.base, node.inputs[1], analysis.editor.constant(0), *node.inputs[3:]]
-        )[0]
+        (base,) = editor.copy(node, [shifted.base, node.inputs[1], editor.constant(0), *node.inputs[3:]])
     shape = shape_of(node.outputs[0])
 
     def extended(parameter: np.ndarray) -> np.ndarray:

@@ -15,11 +15,10 @@ from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.ops.windows import Window, keeps_axes, pool_shift, pooled_axes
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.expression import BASE, scaled
-from qonnx_ext.scales.form import Form, NoRule, ScaledIntegers
+from qonnx_ext.scales.form import BASE, Form, NoRule, ScaledIntegers, scaled
+from qonnx_ext.scales.multipliers import centered, exact_unit, on_one_scale
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.rules.thresholds import made_rising, only_flips_signs
-from qonnx_ext.scales.units import centered, exact_unit, on_one_scale
 
 
 def maximum(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -32,7 +31,7 @@ def maximum(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def _rising_input(analysis: Analysis, node: ir.Node) -> Form:
-    """The input of a maximum as one rising function within each window."""
+    """Return the input of a maximum as a function that rises, and is the same within each window."""
     form = analysis.form(input_of(node))
     is_absorbed = analysis.need(node) is Need.ORDER and form.expression is not BASE and not only_flips_signs(form)
     if form.range is None and not is_absorbed:
@@ -51,7 +50,7 @@ def _rising_input(analysis: Analysis, node: ir.Node) -> Form:
 
 
 def reduction(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """GlobalAveragePool, ReduceMean and ReduceSum."""
+    """Turn a GlobalAveragePool, ReduceMean or ReduceSum into a ReduceSum of integers."""
     editor, operand, axes = analysis.editor, _summands(analysis, node, may_vary_in_bias=True), pooled_axes(node)
     if not axes:
         raise Refusal("it reduces over no axis")
@@ -68,7 +67,7 @@ def reduction(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """A depthwise convolution with ones."""
+    """Turn an AveragePool into a depthwise convolution of integers with ones."""
     operand, window = _summands(analysis, node, may_vary_in_bias=False), Window.of(node)
     if any(window.pads) and (unit := exact_unit(operand)) is not None:
         operand = centered(analysis, operand, unit)
@@ -88,7 +87,7 @@ def average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def quantized_average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """Stock conversion's QuantAvgPool2d: it rounds each window's sum, then shifts it."""
+    """Find the range of stock conversion's QuantAvgPool2d, which rounds each window's sum and then shifts it."""
     operand = analysis.integers(input_of(node))
     sums = operand.range.hull().summed(attribute(node, "kernel") ** 2)
     if operand.bias.any() or np.abs(operand.scale - 1).max() * max(-sums.min, sums.max) > 0.25:
@@ -99,7 +98,7 @@ def quantized_average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def _summands(analysis: Analysis, node: ir.Node, may_vary_in_bias: bool) -> ScaledIntegers:
-    """The input with one scale in each window."""
+    """Return the input as integers with one scale in each window."""
     operand = analysis.integers(input_of(node))
     moves_bias = not may_vary_in_bias and _varies_in_window(node, operand.bias)
     if not moves_bias and not _varies_in_window(node, operand.scale):
@@ -114,7 +113,7 @@ def _varies_in_window(node: ir.Node, parameter: np.ndarray) -> bool:
 
 
 def ranking(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """TopK and ArgMax give the same indices for the base, if one rising line applies along their axis."""
+    """Let a TopK or ArgMax read the base. The indices are the same, if one rising line applies along its axis."""
     operand, values = analysis.integers(input_of(node)), node.outputs[0]
     if node.op_type == "TopK" and (values.uses() or values.is_graph_output()):
         raise NoRule("it returns float values")

@@ -1,6 +1,6 @@
-"""A Quant that stays in the graph becomes a Mul, an Add and a Quant of scale 1 and zero point 0.
+"""A quantizer that stays in the graph is given a scale of 1, so that its own scale can move on.
 
-Behind integers, that is what FINN's Requant layer computes.
+A Quant becomes a Mul, an Add and a Quant without a zero point. Behind integers, that is FINN's Requant layer.
 """
 
 from __future__ import annotations
@@ -18,8 +18,7 @@ from qonnx_ext.ops.elementwise import MAX, MIN, RELU
 from qonnx_ext.ops.quantizers import Quantizer, read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.expression import BASE, Expression, scaled
-from qonnx_ext.scales.form import FloatInput, Form, ScaledIntegers
+from qonnx_ext.scales.form import BASE, Expression, FloatInput, Form, ScaledIntegers, scaled
 from qonnx_ext.scales.piecewise import at_least, at_most
 from qonnx_ext.scales.ratios import FLOAT64_NOISE, denominators, whole_quotient
 
@@ -28,7 +27,11 @@ _MAX_TIE_DISTANCE = 2**12  # ties that are rarer among the inputs are no more th
 
 
 def requantization(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """Relu and Clip commute with a Quant. Behind it they mostly change nothing, and otherwise compute on integers."""
+    """Turn a Quant into one of scale 1 and zero point 0.
+
+    A Relu or Clip before it commutes with it. Behind it they mostly change nothing, and otherwise compute on
+    integers.
+    """
     quantizer = _with_whole_zero_point(node)
     form = analysis.form(quantizer.source)
     function, clips = _without_clips(form.expression)
@@ -55,7 +58,7 @@ def _with_whole_zero_point(node: ir.Node) -> Quantizer:
 
 
 def _without_clips(function: Expression) -> tuple[Expression, list[Expression]]:
-    """The function before its last Relu, Max and Min steps, and those in their order."""
+    """Return the function before its last Relu, Max and Min steps, and those steps in their order."""
     clips: list[Expression] = []
     while function.operator in (RELU, MAX, MIN) and len(function.inner) == 1:
         clips.insert(0, function)
@@ -78,7 +81,7 @@ def _steps_of_activation(analysis: Analysis, node: ir.Node, quantizer: Quantizer
 def _steps_of_integers(
     analysis: Analysis, node: ir.Node, source: ScaledIntegers, function: Expression, is_clipped: bool
 ) -> ir.Value | ScaledIntegers:
-    """What the quantizer rounds: `source / scale + zero_point`. Or its levels, if there is nothing to round."""
+    """Compute what the Quant rounds, `source / scale + zero_point`, or its levels if there is nothing to round."""
     quantizer = read_quantizer(node)
     line = source.times(1 / quantizer.scale.astype(np.float64)).plus(quantizer.zero_point)
     keeps_ties = _keeps_ties(analysis, node, function, line)
@@ -92,7 +95,7 @@ def _steps_of_integers(
 
 
 def _divided(analysis: Analysis, quantizer: Quantizer, value: ir.Value) -> ir.Value:
-    """`value / scale + zero_point`, in the quantizer's own steps."""
+    """Compute `value / scale + zero_point` by the quantizer's own operations."""
     for op_type, constant in effective_steps(("Div", quantizer.scale), ("Add", quantizer.zero_point)):
         value = analysis.emit(op_type, [value, analysis.editor.constant(constant)])
     return value
@@ -118,9 +121,10 @@ def _unit_quant(analysis: Analysis, node: ir.Node, steps: ir.Value, bits: ir.Val
 
 
 def _keeps_ties(analysis: Analysis, node: ir.Node, function: Expression, line: ScaledIntegers) -> bool:
-    """Whether one Mul and one Add give the quantizer's levels, but for noise.
+    """Tell whether one Mul and one Add give the quantizer's levels, but for noise.
 
-    A scale such as 1/3 puts many inputs right on a step, where the last digit decides. Then all inputs are tried.
+    A scale such as 1/3 puts many inputs right on a step, where the last digit decides. Then all inputs are
+    tried.
     """
     sizes = np.abs(line.scale[line.scale != 0])
     if (denominators(sizes, FLOAT64_NOISE * sizes) > _MAX_TIE_DISTANCE).all():
@@ -137,7 +141,7 @@ def _keeps_ties(analysis: Analysis, node: ir.Node, function: Expression, line: S
 
 
 def _whole_levels(line: ScaledIntegers, levels: Range) -> ScaledIntegers | None:
-    """A quantizer that neither rounds nor saturates only renumbers the levels."""
+    """Return the levels of a quantizer that neither rounds nor saturates, and so only renumbers its input."""
     scale, bias = (whole_quotient(parameter, np.ones(())) for parameter in (line.scale, line.bias))
     if scale is None or bias is None or levels.bipolar:
         return None
@@ -151,6 +155,7 @@ def _is_unit(quantizer: Quantizer) -> bool:
 
 
 def unit_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """Divide a quantizer's input by its scale, and leave that scale pending behind it."""
     editor, quantizer = analysis.editor, _with_whole_zero_point(node)
     levels = quantizer.range or reachable_levels(analysis, quantizer)
     bounds = levels - Range.of_each(quantizer.zero_point) if quantizer.zero_point.any() else levels
@@ -167,7 +172,7 @@ def unit_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def reachable_levels(analysis: Analysis, quantizer: Quantizer) -> Range:
-    """For a quantizer that does not saturate: the levels that its input can reach."""
+    """Return the levels that the input of a quantizer that does not saturate can reach."""
     form = analysis.form(quantizer.source)
     if form.range is None:
         first = form.float_input()

@@ -8,14 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import constant_of, datatype_of, input_of, is_op
+from qonnx_ext.graph.values import attribute, data_of, datatype_of, input_of, is_op
 from qonnx_ext.ops.arrays import varying_axes
 from qonnx_ext.ops.elementwise import MUL
 from qonnx_ext.ops.multithreshold import Channels, ThresholdTable, add_trimmed_multithreshold, channel_axis, read_table
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.expression import BASE, Expression
-from qonnx_ext.scales.form import Form, ScaledIntegers
+from qonnx_ext.scales.form import BASE, Expression, Form, ScaledIntegers
 from qonnx_ext.scales.search import crossings, directions, rises_and_falls
 
 
@@ -35,7 +34,7 @@ def multithreshold(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def made_rising(analysis: Analysis, form: Form) -> Form:
-    """A monotone form, with the base negated in the channels where the function falls.
+    """Negate the base of a monotone form in the channels where the function falls.
 
     It rises over each channel's own range. Beyond that, as in the range of another channel, it may fall.
     """
@@ -51,7 +50,7 @@ def made_rising(analysis: Analysis, form: Form) -> Form:
 
 
 def only_flips_signs(form: Form) -> bool:
-    """Whether the tensor is what `made_rising` makes of floats, so that there is nothing left to absorb."""
+    """Tell whether the tensor is what `made_rising` makes of floats, so that there is nothing left to absorb."""
     affine = form.expression.affine
     is_one_mul = form.range is None and form.distance == 1 and form.expression.operator is MUL
     return is_one_mul and affine is not None and bool((np.abs(affine[0]) == 1).all())
@@ -78,7 +77,7 @@ def _absorb(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable
 
 
 def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> ScaledIntegers:
-    """SiLU, GELU and the like: one table counts the steps up, another the steps down."""
+    """Quantize SiLU, GELU and the like by two tables: one counts the steps up, and the other the steps down."""
     assert form.range is not None
     channels = table.channels
     function = form.expression.mapped(channels.flatten)
@@ -86,7 +85,7 @@ def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, table: Thr
     lowest = 0 if table.bipolar else table.lowest
     # Channels start at different levels. Each gets there from a common one by steps that it always takes.
     ups, downs = (np.isfinite(steps).sum(axis=1) for steps in (rises, falls))
-    common = min(np.unique(start).tolist(), key=lambda level: _size(start - level, lowest + level, ups, downs))
+    common = min(np.unique(start).tolist(), key=lambda level: _table_sizes(start - level, lowest + level, ups, downs))
     rising = ThresholdTable(_with_steps_always_taken(rises, start - common), lowest + common, channels)
     if falls.size or (start < common).any():
         falling = ThresholdTable(_with_steps_always_taken(falls, common - start), 0, channels)
@@ -98,8 +97,8 @@ def _rises_minus_falls(analysis: Analysis, node: ir.Node, form: Form, table: Thr
     return levels.times(np.array(2.0)).plus(np.array(-1.0)) if table.bipolar else levels
 
 
-def _size(ahead: np.ndarray, lowest: int, ups: np.ndarray, downs: np.ndarray) -> int:
-    """Of the two tables, if each channel starts so many levels above `lowest`."""
+def _table_sizes(ahead: np.ndarray, lowest: int, ups: np.ndarray, downs: np.ndarray) -> int:
+    """Count the steps of the two tables, if each channel starts so many levels above `lowest`."""
     up = np.maximum(ahead, 0) + ups
     down = np.maximum(-ahead, 0) + downs
     second_table = 2 ** Range.between(0, down.max()).bits if down.any() else 0
@@ -112,7 +111,7 @@ def _with_steps_always_taken(thresholds: np.ndarray, counts: np.ndarray) -> np.n
 
 
 def _levels(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTable) -> ScaledIntegers:
-    """The table applied to the form's base."""
+    """Apply the table to the form's base. One that only renumbers the integers needs no node."""
     if form.range is not None and (line := _straight_line(table, form.range)) is not None:
         return ScaledIntegers(form.base, form.range, *line)
     return _add_table(analysis, node, form, table)
@@ -126,7 +125,7 @@ def _add_table(analysis: Analysis, node: ir.Node, form: Form, table: ThresholdTa
 
 
 def _straight_line(table: ThresholdTable, inputs: Range) -> tuple[np.ndarray, np.ndarray] | None:
-    """Scale and bias of a quantizer that takes equally many steps at each input. It only renumbers the levels."""
+    """Return the scale and bias of a table that takes equally many steps at each input, and otherwise None."""
     if table.bipolar:
         keeps_signs = inputs.bipolar and ((table.thresholds > -1) & (table.thresholds <= 1)).all()
         return (np.ones(()), np.zeros(())) if keeps_signs else None
@@ -145,12 +144,10 @@ def _straight_line(table: ThresholdTable, inputs: Range) -> tuple[np.ndarray, np
 
 
 def _is_same(new: ir.Node | None, old: ir.Node) -> bool:
-    """Keeping a node that would not change makes a second run a no-op."""
+    """Tell whether the new node equals the old. Keeping the old one then makes a second run change nothing."""
     if new is None or not is_op(new, "MultiThreshold") or new.inputs[0] is not old.inputs[0]:
         return False
-    new_attributes, old_attributes = ({name: a.value for name, a in n.attributes.items()} for n in (new, old))
+    new_attributes, old_attributes = ({name: attribute(node, name) for name in node.attributes} for node in (new, old))
     if datatype_of(input_of(new, 1)) not in (None, datatype_of(input_of(old, 1))):
         return False
-    new_data, old_data = (constant_of(input_of(n, 1)) for n in (new, old))
-    assert new_data is not None and old_data is not None
-    return new_attributes == old_attributes and np.array_equal(new_data, old_data)
+    return new_attributes == old_attributes and np.array_equal(data_of(input_of(new, 1)), data_of(input_of(old, 1)))

@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose and MatMul. The scale must not vary over what is summed; the bias goes through the layer."""
+"""Rules for Conv, ConvTranspose and MatMul. The scale must not vary within a sum, and the bias goes through."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from qonnx_ext.ops.layers import Layer
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.form import Form, ScaledIntegers
+from qonnx_ext.scales.multipliers import centered, exact_unit, on_one_scale, without_bias
 from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.ratios import whole_quotient
-from qonnx_ext.scales.units import centered, exact_unit, on_one_scale, without_bias
 
 _MAX_WEIGHT_MULTIPLIER = 16  # each doubling costs the weights a bit
 _MAX_BRANCHES = 16
@@ -44,6 +44,8 @@ def weighted_sum(analysis: Analysis, node: ir.Node) -> list[Form]:
         raise Refusal("its weights are not integers times one scale per output channel", Cause.FLOAT_WEIGHTS)
     layer = Layer(node)
     grouped = layer.grouped(weights)
+    # The input needs one scale in each sum. From the cheapest way to the dearest: small multipliers in the weights,
+    # a layer for each branch of a Concat, a layer for each of two scales, and wider integers at the input.
     if _varies_between_positions(layer, operand.scale):
         operand = on_one_scale(analysis, operand)
     if _small_multipliers(layer, operand.scale) is None and (parts := _by_branch(analysis, layer, operand, grouped)):
@@ -76,7 +78,7 @@ def _require_narrow_input(analysis: Analysis, node: ir.Node, operand: ScaledInte
 
 
 def _varies_between_positions(layer: Layer, scale: np.ndarray) -> bool:
-    """Whether the scale varies in a way that neither the weights nor the output's scale can follow."""
+    """Tell whether the scale varies in a way that neither the weights nor the output's scale can follow."""
     axes = varying_axes(scale, layer.rank)
     if layer.channel_axis in axes:
         return len(axes) > 1
@@ -84,7 +86,7 @@ def _varies_between_positions(layer: Layer, scale: np.ndarray) -> bool:
 
 
 def _small_multipliers(layer: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Whole factors for the weights that leave one scale to each group, and the scale of the output."""
+    """Return small whole factors for the weights that leave one scale to each group, and the output's scale."""
     if layer.channel_axis not in varying_axes(scale, layer.rank):
         return np.ones(()), scale
     scales = layer.of_inputs(scale)
@@ -98,7 +100,10 @@ def _small_multipliers(layer: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _ready_for_padding(analysis: Analysis, layer: Layer, operand: ScaledIntegers) -> ScaledIntegers:
-    """Padding stands for 0 only if there is no bias. One that stays gives each border position a bias of its own."""
+    """Move the bias into the integers where that pays, since padding stands for 0 only without a bias.
+
+    A bias that stays gives each border position a bias of its own.
+    """
     if (unit := exact_unit(operand)) is not None:
         return centered(analysis, operand, unit)
     if analysis.need(layer.node) is Need.FLOATS:
@@ -118,6 +123,7 @@ def _weights(analysis: Analysis, layer: Layer, grouped: np.ndarray) -> ir.Value:
 
 
 def _bias_through(layer: Layer, weights: np.ndarray, operand: ScaledIntegers) -> np.ndarray:
+    """Return what the layer makes of its input's bias."""
     bias = with_rank(operand.bias, layer.rank)
     if not bias.any():
         return np.zeros(())
@@ -130,7 +136,7 @@ def _bias_through(layer: Layer, weights: np.ndarray, operand: ScaledIntegers) ->
 
 
 def _by_branch(analysis: Analysis, layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
-    """Behind a Concat, the branches of each scale get a layer. That needs no more weights, and no wider inputs."""
+    """Give the branches of each scale behind a Concat their own layer. That takes no more weights or wider inputs."""
     axis = layer.channel_axis
     branches = _branches(operand.base, axis) if layer.groups == 1 else []
     sizes = [shape_of(branch)[axis] for branch in branches]
@@ -154,7 +160,7 @@ def _by_branch(analysis: Analysis, layer: Layer, operand: ScaledIntegers, groupe
 
 
 def _branches(value: ir.Value, axis: int) -> list[ir.Value]:
-    """The tensors that are joined along this axis, through nested Concats."""
+    """Return the tensors that are joined along this axis, through nested Concats."""
     found: list[ir.Value] = []
     pending = [value]
     while pending:
@@ -183,7 +189,7 @@ def _concatenated(analysis: Analysis, branches: list[ir.Value], axis: int) -> ir
 
 
 def _by_scale(layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
-    """With just two scales, two layers on the whole input cost less than one on an input of 12 more bits."""
+    """Give each of just two scales a layer on the whole input. That costs less than an input of 12 more bits."""
     scales = layer.of_inputs(operand.scale)
     magnitudes = np.unique(np.abs(scales[scales != 0]))
     if len(magnitudes) != 2:
@@ -218,7 +224,7 @@ def _sum_of_parts(analysis: Analysis, layer: Layer, parts: list[_Part], bias: np
 
 
 def _product(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers) -> list[Form]:
-    """Any other MatMul: two activations, batched weights, or weights on the left."""
+    """Multiply the integers of any other MatMul: two activations, batched weights, or weights on the left."""
     a_shape, b_shape = shape_of(a.base), shape_of(b.base)
     a = _factor(analysis, a, summed_axis=len(a_shape) - 1)
     b = _factor(analysis, b, summed_axis=max(len(b_shape) - 2, 0))
@@ -228,7 +234,7 @@ def _product(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledInte
 
 
 def _factor(analysis: Analysis, operand: ScaledIntegers, summed_axis: int) -> ScaledIntegers:
-    """Without a bias, and with one scale in each sum."""
+    """Return an operand of a MatMul without a bias, and with one scale in each sum."""
     refined = without_bias(analysis, operand)
     if summed_axis in varying_axes(refined.scale, len(shape_of(operand.base))):
         return on_one_scale(analysis, operand, with_bias=True)
@@ -236,7 +242,7 @@ def _factor(analysis: Analysis, operand: ScaledIntegers, summed_axis: int) -> Sc
 
 
 def product_scale(a: np.ndarray, a_shape: tuple[int, ...], b: np.ndarray, b_shape: tuple[int, ...]) -> np.ndarray:
-    """The scale of a MatMul's result, from those of its operands."""
+    """Return the scale of a MatMul's result, from those of its operands."""
     a, b = with_rank(a, len(a_shape)), with_rank(b, len(b_shape))
     if a.shape[-1] > 1 or b.shape[max(b.ndim - 2, 0)] > 1:
         raise Refusal("the scale of an operand varies along the axis that it sums over", Cause.MIXED_SCALES)

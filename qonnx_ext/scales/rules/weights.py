@@ -13,18 +13,17 @@ from qonnx_ext.ops.layers import Layer
 from qonnx_ext.ops.quantizers import read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.expression import BASE, Expression, scaled
-from qonnx_ext.scales.form import Form
+from qonnx_ext.scales.form import BASE, Expression, Form, scaled
 from qonnx_ext.scales.rules.movement import movement
 from qonnx_ext.scales.rules.weighted_sums import product_scale
 
 
 def constant_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """Compute the levels of a quantized constant, and leave its scale pending."""
     for position, value in enumerate(node.inputs[1:], start=1):
         if value is not None and not is_constant(value) and (data := analysis.constant(value)) is not None:
-            analysis.editor.set_input(
-                node, position, analysis.editor.constant(data)
-            )  # a scale that is quantized itself
+            # The parameter is quantized itself.
+            analysis.editor.set_input(node, position, analysis.editor.constant(data))
     quantizer = read_quantizer(node)
     data = analysis.constant(quantizer.source)
     if data is None:
@@ -45,7 +44,7 @@ def constant_quantizer(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def _compact(levels: np.ndarray, bounds: Range | None) -> ir.TensorProtocol:
-    """Float32 to its readers, but one byte a weight while it waits."""
+    """Return levels as a tensor that is float32 to its readers, but takes one byte a weight while it waits."""
     if bounds is None or bounds.min < -128 or bounds.max > 127 or levels.size < 2**16:
         return ir.Tensor(np.asarray(levels + 0.0, np.float32))  # adding 0 turns -0 into 0
     small = levels.astype(np.int8)
@@ -53,6 +52,7 @@ def _compact(levels: np.ndarray, bounds: Range | None) -> ir.TensorProtocol:
 
 
 def weighted_layer(analysis: Analysis, node: ir.Node) -> list[Form]:
+    """Let a layer read the integer weights, and leave their scale pending behind it."""
     operands = [input_of(node), input_of(node, 1)]
     scales = [np.ones(()), np.ones(())]
     for position in (0, 1) if node.op_type == "MatMul" else (1,):
@@ -71,24 +71,22 @@ def weighted_layer(analysis: Analysis, node: ir.Node) -> list[Form]:
 
 
 def lookup(analysis: Analysis, node: ir.Node) -> list[Form]:
-    """A table with one scale per row is gathered together with its scales."""
+    """Gather from a table of integers. If it has a scale for each row, those are gathered too."""
     form, indices = analysis.form(input_of(node)), input_of(node, 1)
     affine, rank = form.expression.affine, len(shape_of(form.base))
-    if is_constant(indices) or not is_constant(form.base) or affine is None or affine[1].any() or form.range is None:
-        return movement(analysis, node)
-    if attribute(node, "axis", 0) % rank not in varying_axes(affine[0], rank):
-        return movement(analysis, node)
-    editor = analysis.editor
-    levels = analysis.visited(editor.copy(node, [form.base, indices])[0])
-    table = with_rank(affine[0], rank)
     axis = attribute(node, "axis", 0) % rank
+    is_integer_table = is_constant(form.base) and form.range is not None and not is_constant(indices)
+    if not is_integer_table or affine is None or affine[1].any() or axis not in varying_axes(affine[0], rank):
+        return movement(analysis, node)
+    editor, table = analysis.editor, with_rank(affine[0], rank)
+    levels = analysis.visited(editor.copy(node, [form.base, indices])[0])
     shape = (*table.shape[:axis], *shape_of(indices), *table.shape[axis + 1 :])
     scales = editor.copy(node, [editor.constant(table), indices], [shape])[0]
     return analysis.substitute(node, editor.add("Mul", [levels, scales]))
 
 
 def _product_scale(analysis: Analysis, node: ir.Node, operands: list[ir.Value], scales: list[np.ndarray]) -> np.ndarray:
-    """A scale that varies only along the summed axis goes onto the other operand."""
+    """Return the scale of a MatMul's result. One that varies only along the summed axis goes onto the other operand."""
     ranks = [len(shape_of(operand)) for operand in operands]
     summed = [ranks[0] - 1, max(ranks[1] - 2, 0)]
     for own, other in ((0, 1), (1, 0)):
@@ -102,16 +100,17 @@ def _product_scale(analysis: Analysis, node: ir.Node, operands: list[ir.Value], 
 def _convolution_scale(
     analysis: Analysis, node: ir.Node, operands: list[ir.Value], scales: list[np.ndarray]
 ) -> np.ndarray:
+    """Return the scale of a convolution's result. One that varies by input channel goes onto the input."""
     if scales[1].ndim == 0:
         return scales[1]
     layer = Layer(node)
     full = layer.grouped(np.broadcast_to(scales[1], shape_of(operands[1])))
     axes = varying_axes(shrink(full), 4)
-    if axes <= {0, 1}:
+    group, output, input_ = 0, 1, 2
+    if axes <= {group, output}:
         return layer.per_channel(full[:, :, 0, 0])
-    if not axes <= {0, 2}:
+    if not axes <= {group, input_}:
         raise Refusal("the scale of its weights varies both within and between the sums", Cause.FLOAT_WEIGHTS)
-    operands[0] = analysis.editor.add(
-        "Mul", [operands[0], analysis.editor.constant(layer.per_channel(full[:, 0, :, 0]))]
-    )
+    per_input = analysis.editor.constant(layer.per_channel(full[:, 0, :, 0]))
+    operands[0] = analysis.editor.add("Mul", [operands[0], per_input])
     return np.ones(())
