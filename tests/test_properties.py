@@ -1,11 +1,16 @@
-"""Every public transformation, on random graphs."""
+"""Every public transformation and the planner, on random graphs."""
+
+import functools
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import qonnx_ext
-from tests.helpers.checks import assert_outputs, lower, lower_streamlined, op_types, run, samples
+from qonnx_ext import pipelines
+from qonnx_ext.graph.values import HARDWARE_DOMAIN
+from qonnx_ext.targets import TARGETS, Options
+from tests.helpers.checks import as_if_from_a_file, assert_outputs, lower_streamlined, op_types, run, samples
 from tests.helpers.random_graphs import graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::qonnx_ext.ModelWarning")
@@ -46,11 +51,18 @@ def applying(transformation):
     return lambda source: transformation.apply(source)[0]
 
 
+def make_layers(editor, options):
+    pipelines.make_layers(editor, pipelines.plan_for(editor, options))
+
+
 @given(graphs(), st.sampled_from(STANDALONE))
-def test_transformations_keep_the_function_and_leave_their_input_alone(model, kind):
+def test_transformations_keep_the_function_are_idempotent_and_leave_their_input_alone(model, kind):
     sample, original = samples(model, 1, grid=1 / 16)[0], as_bytes(model)
-    expected = run(model, sample)
-    results = [result for _, _, result in stages(model, kind)]
+    expected, results = run(model, sample), []
+    for source, rewrite, result in stages(model, kind):
+        assert as_bytes(rewrite(as_if_from_a_file(source))) == as_bytes(result)
+        assert as_bytes(rewrite(as_if_from_a_file(result))) == as_bytes(result)
+        results.append(result)
     assert as_bytes(model) == original
     assert not {"Quant", "BipolarQuant", "Trunc", "QuantizeLinear", "DequantizeLinear"} & set(op_types(results[-2]))
     results.append(lower_streamlined(results[-1]))
@@ -58,13 +70,10 @@ def test_transformations_keep_the_function_and_leave_their_input_alone(model, ki
         assert_outputs(run(result, sample), expected)
 
 
-@given(graphs(), st.sampled_from(STANDALONE))
-def test_transformations_are_idempotent_and_deterministic(model, kind):
-    for source, rewrite, result in stages(model, kind):
-        assert as_bytes(rewrite(result)) == as_bytes(rewrite(source)) == as_bytes(result)
-
-
-@given(graphs(exact=False))
-def test_arbitrary_scales_change_nothing_but_noise(model):
-    report = qonnx_ext.verify(model, lower(model), samples=8)
+@given(graphs(exact=False), st.sampled_from(list(TARGETS.values())))
+def test_the_planned_layers_differ_by_nothing_but_noise_for_any_scales(model, target):
+    plan = functools.partial(make_layers, options=Options(target))
+    hardware = pipelines.rewrite(model, pipelines.convert, pipelines.streamline, plan)
+    assert {node.op_type for node in hardware.graph.node if node.domain == HARDWARE_DOMAIN} <= target.layers
+    report = qonnx_ext.verify(model, hardware, samples=8)
     assert report, report

@@ -37,6 +37,8 @@ class Fact(enum.Flag):
     FOLDED_CONSTANTS = enum.auto()  # nothing but a quantizer computes on constants
     INTEGER_WEIGHTS = enum.auto()  # layers are plain Conv and MatMul nodes, with the weights' scales behind them
     LOWERED = enum.auto()  # streams are channels-last, and convolutions are windows and matrices
+    TYPED = enum.auto()  # each hardware layer has the datatypes that follow from its ranges
+    FOLDED = enum.auto()  # each hardware layer has a folding that its generator accepts
 
 
 class Editor:

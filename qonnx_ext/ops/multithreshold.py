@@ -135,10 +135,20 @@ class ThresholdTable:
     def range_of_difference(self, other: ThresholdTable, inputs: Range) -> Range:
         """Return the range of `self(x) - other(x)` in each channel. An activation such as SiLU is quantized so."""
         channels = max(self.channels, other.channels, key=lambda found: found.count)
-        rows = channels.ranges(inputs)
-        low, high = difference_of_counts(self.thresholds, other.thresholds, rows.low, rows.high)
-        offset, shape = self.lowest - other.lowest, channels.parameter_shape
-        return Range.between((low + offset).reshape(shape), (high + offset).reshape(shape))
+        both = [np.broadcast_to(table.thresholds, (channels.count, table.steps)) for table in (self, other)]
+        steps = np.hstack(both).astype(np.float64)
+        order = np.argsort(steps, axis=1)
+        # Walk along the input: each step of this table adds one to the difference, and each of the other takes one off.
+        changes = np.where(order < self.steps, 1, -1)
+        differences = self.lowest - other.lowest + np.pad(np.cumsum(changes, axis=1), ((0, 0), (1, 0)))
+        edges = np.pad(np.take_along_axis(steps, order, axis=1), ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
+        starts, ends, rows = edges[:, :-1], edges[:, 1:], channels.ranges(inputs)
+        occurs = (starts < ends) & (starts <= rows.high) & (ends > rows.low)
+        low, high = (
+            np.where(occurs, differences, np.inf).min(axis=1),
+            np.where(occurs, differences, -np.inf).max(axis=1),
+        )
+        return Range.between(low.reshape(channels.parameter_shape), high.reshape(channels.parameter_shape))
 
     def spread_over(self, channels: Channels) -> ThresholdTable:
         """Give the table a row for each of these channels, whose axes include its own."""
@@ -196,21 +206,6 @@ def difference_of_multithresholds(rising: ir.Node, falling: ir.Node, inputs: Ran
     if up.channels != down.channels and 1 not in (up.channels.count, down.channels.count):
         return None
     return up.range_of_difference(down, inputs)
-
-
-def difference_of_counts(
-    up: np.ndarray, down: np.ndarray, low: np.ndarray | float, high: np.ndarray | float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's least and most `count(x >= up) - count(x >= down)`, for x from `low` to `high`."""
-    rows = max(len(up), len(down))
-    steps = np.hstack([np.broadcast_to(table, (rows, table.shape[1])) for table in (up, down)]).astype(np.float64)
-    order = np.argsort(steps, axis=1)
-    levels = np.pad(np.cumsum(np.where(order < up.shape[1], 1, -1), axis=1), ((0, 0), (1, 0)))
-    edges = np.pad(np.take_along_axis(steps, order, axis=1), ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
-    # Each level lasts from one edge to just before the next.
-    starts, ends = edges[:, :-1], edges[:, 1:]
-    occurs = (starts < ends) & (starts <= high) & (ends > low)
-    return np.where(occurs, levels, np.inf).min(axis=1), np.where(occurs, levels, -np.inf).max(axis=1)
 
 
 def channel_axis(node: ir.Node) -> int:
@@ -309,8 +304,3 @@ def _executed_axis(rank: int, layout: str) -> int | None:
     except Exception:  # each version refuses in its own way
         return None
     return int(np.argmax(np.argwhere(context["y"])[0]))
-
-
-read_staircase = read_table
-Staircase = ThresholdTable
-add_staircase = add_multithreshold

@@ -12,6 +12,7 @@ from qonnx.custom_op.general.quant import resolve_rounding_mode
 
 import qonnx_ext
 from qonnx_ext import pipelines
+from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.targets import Options
 
 
@@ -30,6 +31,11 @@ LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 def op_types(model):
     return [node.op_type for node in model.graph.node]
+
+
+def as_if_from_a_file(model):
+    """Without the facts that our results remember, so that no pass is skipped."""
+    return LinearModelWrapper.around(model.model)
 
 
 def convert(model):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qonnx_ext import Streamline
-from tests.helpers.checks import assert_integer_only, assert_same_function, streamline
+from tests.helpers.checks import as_if_from_a_file, assert_integer_only, assert_same_function, streamline
 
 
 def stem(g, *image, channels=4, scale=0.31):
@@ -13,7 +13,8 @@ def stem(g, *image, channels=4, scale=0.31):
 def settled(model, given=None, exact=False):
     """The streamlined model, which computes the same, and which a second run leaves alone."""
     result = assert_same_function(model, streamline(model), given, exact)
-    assert result.transform(Streamline()).model.SerializeToString() == result.model.SerializeToString()
+    again = as_if_from_a_file(result).transform(Streamline())
+    assert again.model.SerializeToString() == result.model.SerializeToString()
     return result
 
 

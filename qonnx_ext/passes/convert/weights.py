@@ -24,6 +24,7 @@ from qonnx_ext.ops.windows import Window
 from qonnx_ext.passes.cleanup.constants import fold_constants
 from qonnx_ext.passes.cleanup.quant_nodes import broadcast_quantizer_inputs
 from qonnx_ext.passes.formats.qdq import pair_up_qdq
+from qonnx_ext.passes.formats.spelled_quantizers import import_weight_grid
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.sweep import analyse_weights, commit
 
@@ -40,11 +41,16 @@ def fold_weights(editor: Editor, inspect: Callable[[Analysis], None] | None = No
     analysis = analyse_weights(editor)
     if inspect:
         inspect(analysis)
-    for node, refusal in analysis.refusals.items():
-        if node.op_type in LAYERS:
-            editor.note(node, f"keeps float weights: {refusal}")
     commit(analysis)
     run(editor, fold_constants)
+    # Weights whose own scales do not suit their layer, such as powers of two by block, may lie on a grid that does.
+    refused = {node: refusal for node, refusal in analysis.refusals.items() if node.op_type in LAYERS}
+    on_a_grid = [node for node in refused if node.graph is not None and import_weight_grid(editor, node)]
+    for node in refused:
+        if node not in on_a_grid:
+            editor.note(node, f"keeps float weights: {refused[node]}")
+    if on_a_grid:
+        commit(analyse_weights(editor))
 
 
 def simplify_layers(editor: Editor) -> None:

@@ -128,12 +128,19 @@ def _straight_through(node: ir.Node) -> ir.Value | None:
 def import_weight_grids(editor: Editor) -> None:
     """Put a Quant on weights that are small whole multiples of one scale, or of one for each output channel."""
     for node in editor.nodes(*LAYERS_AND_GEMM):
-        weights = None if node.domain else constant_of(input_of(node, 1))
-        if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not np.isfinite(weights).all():
-            continue
-        scale = None if is_whole(weights) else _scale_of_grid(weights, _output_axis(node))
-        if scale is not None:
-            editor.set_input(node, 1, add_weights(editor, np.rint(weights / scale), scale))
+        import_weight_grid(editor, node)
+
+
+def import_weight_grid(editor: Editor, node: ir.Node) -> bool:
+    """Do that for one layer. Returns whether its weights lie on a grid."""
+    weights = None if node.domain else constant_of(input_of(node, 1))
+    if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not np.isfinite(weights).all():
+        return False
+    scale = None if is_whole(weights) else _scale_of_grid(weights, _output_axis(node))
+    if scale is not None:
+        editor.cursor = node
+        editor.set_input(node, 1, add_weights(editor, np.rint(weights / scale), scale))
+    return scale is not None
 
 
 def _output_axis(node: ir.Node) -> int:

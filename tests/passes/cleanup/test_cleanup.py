@@ -183,10 +183,10 @@ def test_cleanup_writes_beside_the_input_and_never_over_it(tmp_path, name, writt
     assert ModelWrapper(str(tmp_path / written)).graph.input[0].name == "global_in"
 
 
-def test_ten_thousand_stacked_nodes_hit_no_recursion_limit():
+def test_four_thousand_stacked_nodes_hit_no_recursion_limit():
     g = Graph()
     x = g.quant(g.input(1, 2))
-    for _ in range(2500):
+    for _ in range(1000):  # the longest path has three times as many nodes as Python allows frames
         x = g.op("Transpose", g.op("Max", g.op("Neg", x), g.op("Relu", x)))
     assert "MultiThreshold" in op_types(streamline(cleanup_model(g.model(x, inner_shapes=False))))
 

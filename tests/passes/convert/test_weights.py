@@ -119,6 +119,12 @@ def test_a_quantized_constant_in_arithmetic(op_type, constant_first):
     converted(g.model(g.quant(g.op(op_type, *operands[:: -1 if constant_first else 1]))))
 
 
+def test_weights_with_a_power_of_two_for_each_element_lie_on_one_grid():
+    g = Graph()
+    model = g.model(g.dense(g.input(1, 4), 4, scale=2.0 ** g.random.integers(-3, 0, (4, 4))))
+    assert op_types(assert_same_function(model, convert(model))) == ["MatMul", "Mul"]
+
+
 def test_weights_with_a_scale_per_element_stay_float_and_say_so():
     g = Graph()
     model = g.model(g.dense(g.input(1, 4), 4, scale=g.random.uniform(0.1, 0.2, (4, 4))))
