@@ -17,6 +17,7 @@ from qonnx.core.datatype import DataType
 from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.graph.values import Shape, datatype_of, inputs_of, static_shape
 from qonnx_ext.hardware.nodes import FLOAT, without_style
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule
 from qonnx_ext.targets import MAX_WORD_BITS, Fault, Target
 
 if TYPE_CHECKING:
@@ -135,6 +136,13 @@ class Layer:
     def output_width(self, port: int) -> int:
         return self.output_elements(port) * self.outputs[port].element_bits
 
+    def input_words(self, port: int = 0) -> int:
+        """Return the number of words in a frame of this input."""
+        return self.inputs[port].size // self.input_elements(port)
+
+    def output_words(self, port: int = 0) -> int:
+        return self.outputs[port].size // self.output_elements(port)
+
     def word_widths(self) -> Iterator[int]:
         """Give the width in bits of each of its streams."""
         yield from (self.input_width(port) for port, tensor in enumerate(self.inputs) if tensor.constant is None)
@@ -149,6 +157,17 @@ class Layer:
         words_read = self.inputs[0].size // self.input_elements(0)
         words_written = self.outputs[0].size // self.output_elements(0)
         return max(words_read, words_written)
+
+    def schedule(self) -> Schedule | None:
+        """Return when it reads and writes its words, or None if that is not known."""
+        return self.word_by_word()
+
+    def word_by_word(self, stages: int = 2, rtl_latency: int = 1) -> Schedule:
+        """Return the schedule of a loop over the frame that moves a word through every port in every cycle."""
+        ports = [EVERY_CYCLE] * len(self.inputs), [EVERY_CYCLE] * len(self.outputs)
+        if self.style == "rtl":
+            return Schedule(self.output_words(), *ports, latency=rtl_latency)
+        return Schedule(self.output_words(), *ports, stages=stages, restarts=True)
 
     def memory_bits(self) -> int:
         """Return the bits of its weights, thresholds and other constants."""
@@ -168,6 +187,9 @@ class UnknownLayer(Layer):
         return {}
 
     def cycles(self) -> None:
+        return None
+
+    def schedule(self) -> None:
         return None
 
 

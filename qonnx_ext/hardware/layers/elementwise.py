@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +15,7 @@ from qonnx_ext.hardware.layers.routing import range_of_types
 from qonnx_ext.hardware.layers.thresholding import gives_bipolar, table_of
 from qonnx_ext.hardware.nodes import FLOAT, kind_of, node_of
 from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.targets import Fault, Target
 
@@ -59,6 +62,19 @@ class Elementwise(_Arithmetic):
 
     def input_elements(self, port: int) -> int:
         return min(self.pe, self.inputs[port].channels)
+
+    def schedule(self) -> Schedule:
+        stages = 10 if self.outputs[0].datatype == FLOAT else 2
+        needed = [self._first_uses(port) for port in range(len(self.inputs))]
+        return replace(self.word_by_word(stages, rtl_latency=6), needed=needed)
+
+    def _first_uses(self, port: int) -> Timetable:
+        """An operand is read in the first round of each loop along which it is broadcast, and then kept."""
+        *outer, channels = self.outputs[0].shape
+        rounds = [*outer, channels // self.pe]
+        *outer, channels = self.inputs[port].shape
+        own_rounds = [1] * (len(rounds) - len(outer) - 1) + [*outer, channels // self.input_elements(port)]
+        return loops(*((count, math.prod(rounds[axis + 1 :])) for axis, count in enumerate(own_rounds)))
 
 
 @record_of("ChannelwiseOp")
@@ -112,6 +128,12 @@ class LayerNorm(Layer):
 
     def cycles(self) -> None:
         return None  # the FINNs and the styles count differently, and some count nothing
+
+    def schedule(self) -> Schedule:
+        """It needs a whole vector before it gives a word. Of its two buffers for a vector, depths count on one."""
+        vector = self.inputs[0].channels // self.simd
+        needed, taken = loops((vector, 0), step=vector), loops(start=-vector)
+        return Schedule(self.output_words(), [needed], [EVERY_CYCLE], [taken], latency=vector, stages=40)
 
 
 @record_of("HWSoftmax")

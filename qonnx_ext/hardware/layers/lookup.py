@@ -8,6 +8,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.values import attribute, constant_of, input_of, set_datatype
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
 from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.hardware.schedule import Schedule, gather_then_give
 from qonnx_ext.ops.ranges import Range
 
 
@@ -30,6 +31,9 @@ class Lookup(Layer):
 
     def output_elements(self, port: int) -> int:
         return self.outputs[0].channels
+
+    def schedule(self) -> Schedule | None:
+        return None if self.attributes.get("mem_mode") == "external" else self.word_by_word()
 
 
 @record_of("LabelSelect")
@@ -54,3 +58,7 @@ class LabelSelect(Layer):
 
     def cycles(self) -> int:
         return self.attributes["Labels"] // self.pe  # FINN counts one vector, however many there are
+
+    def schedule(self) -> Schedule:
+        reads, writes = self.attributes["Labels"] // self.pe, self.attributes["K"]
+        return gather_then_give(self.input_words() // reads, reads, writes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range
 from qonnx_ext.hardware.layers.thresholding import output_levels, table_of
 from qonnx_ext.hardware.nodes import is_rtl
 from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops
 from qonnx_ext.ops.ranges import Range, declared_range, weighted_sum_range
 from qonnx_ext.targets import Fault, Target
 
@@ -78,6 +80,13 @@ class _WithWeights(Layer):
         comparisons = sum(self.outputs[0].size * table.shape[1] * table.element_bits for table in tables)
         return self.multiplications * source.element_bits * weights.element_bits + comparisons
 
+    def _with_pipeline(self, schedule: Schedule) -> Schedule:
+        """Add what the multipliers and the tree of adders take."""
+        if self.style != "rtl":
+            return replace(schedule, stages=5, restarts=True)
+        adders = max(1, (self.simd - 1).bit_length())
+        return replace(schedule, latency=schedule.latency + 6 + adders)
+
 
 @record_of("MVAU")
 class MVAU(_WithWeights):
@@ -103,6 +112,31 @@ class MVAU(_WithWeights):
     def weight_width(self) -> int:
         return self.simd * self.inputs[1].element_bits
 
+    def schedule(self) -> Schedule | None:
+        """It takes a vector in its first pass over the weights, and gives a word at the end of each pass."""
+        has_weight_stream = self.inputs[1].constant is None
+        if self.attributes.get("TH", 1) > 1 or (has_weight_stream and self.attributes.get("mem_mode") != "dynamic"):
+            return None
+        reads, passes = self.attributes["MW"] // self.simd, self.attributes["MH"] // self.pe
+        matrices = self.inputs[1].size // (self.attributes["MW"] * self.attributes["MH"]) if has_weight_stream else 1
+        vectors = self.output_words() // passes // matrices  # for each matrix
+        loading = self.input_words(1) // matrices if has_weight_stream else 0
+        step = max(vectors * passes * reads, loading)
+
+        def vector_words(start: int) -> Timetable:
+            return loops((vectors, passes * reads), (reads, 1), step=step, start=start)
+
+        needed, taken = [vector_words(0)], [vector_words(0)]
+        has_replay_buffer = self.style == "rtl" and passes > 1
+        if has_replay_buffer:  # a word has room there once an earlier one has had its last pass
+            size, freed = max(2, 1 << (reads - 1).bit_length()), vector_words((passes - 1) * reads + 1)
+            taken = [lambda words: freed(words - size)]
+        if has_weight_stream:  # it loads a matrix into one bank while it uses the other
+            needed.append(loops((loading, 0), step=step))
+            taken.append(loops((loading, 1), step=step, start=-step))
+        written = loops((vectors * passes, reads), step=step, start=reads - 1)
+        return self._with_pipeline(Schedule(matrices * step, needed, [written], taken, latency=2 * has_replay_buffer))
+
 
 @record_of("VVAU")
 class VVAU(_WithWeights):
@@ -115,6 +149,10 @@ class VVAU(_WithWeights):
 
     def input_elements(self, port: int) -> int:
         return self.pe * self.simd
+
+    def schedule(self) -> Schedule:
+        reads = self.input_words() // self.output_words()
+        return self._with_pipeline(Schedule(self.input_words(), [EVERY_CYCLE], [loops(step=reads, start=reads - 1)]))
 
 
 def _range_of_sums(typing: Typing, node: ir.Node) -> Range:

@@ -13,6 +13,7 @@ from qonnx_ext.graph.values import attribute, input_of, set_attributes
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, gather_then_give, loops
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.ops.windows import pool_sum_bits
 
@@ -38,6 +39,10 @@ class Pool(Layer):
             return _shifted_sums(typing, node, bounds)
         return declared_range(node.outputs[0]), type_of(node.outputs[0])
 
+    def schedule(self) -> Schedule:
+        taps = self.input_words() // self.output_words()
+        return Schedule(self.input_words(), [EVERY_CYCLE], [loops(step=taps, start=taps - 1)], stages=2)
+
 
 @record_of("GlobalAccPool")
 class GlobalAccPool(Layer):
@@ -54,6 +59,10 @@ class GlobalAccPool(Layer):
     def cycles(self) -> int:
         return (self.inputs[0].size + self.outputs[0].size) // self.pe
 
+    def schedule(self) -> Schedule:
+        images = self.inputs[0].shape[0]
+        return gather_then_give(images, self.input_words() // images, self.output_words() // images)
+
 
 @record_of("StreamingMaxPool")
 class StreamingMaxPool(Routing):
@@ -69,6 +78,18 @@ class StreamingMaxPool(Routing):
 
     def cycles(self) -> int:
         return self.inputs[0].size // self.input_elements(0) + self.outputs[0].size // self.output_elements(0)
+
+    def schedule(self) -> Schedule:
+        """It reads the pixels under a row of windows, or under one window of a signal, before it writes."""
+        sizes, kernel = self.attributes["ImgDim"], self.attributes["PoolDim"]
+        folds = self.inputs[0].channels // self.input_elements(0)
+        if 1 in sizes:
+            reads, writes = math.prod(kernel) * folds, folds
+        else:
+            reads, writes = kernel[0] * sizes[1], sizes[1] // kernel[1]
+        # A signal's last window may be short, or be followed by pixels that no window reaches.
+        rounds = max(self.output_words() // writes, math.ceil(self.input_words() / reads))
+        return gather_then_give(rounds, reads, writes)
 
 
 def _shifted_sums(typing: Typing, node: ir.Node, bounds: Range) -> OutputType:

@@ -12,6 +12,7 @@ from qonnx_ext.graph.values import attribute, constant_of, input_of, shape_of
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type
 from qonnx_ext.hardware.nodes import add_layer, is_rtl, vector_attributes
 from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.hardware.schedule import Schedule
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import FLOAT_BITS, Range
 
@@ -37,6 +38,9 @@ class Requant(Layer):
 
     def bit_operations(self) -> int:
         return self.outputs[0].size * FLOAT_BITS * self.inputs[0].element_bits
+
+    def schedule(self) -> Schedule:
+        return self.word_by_word(stages=12, rtl_latency=6)
 
 
 @dataclass(frozen=True, eq=False)

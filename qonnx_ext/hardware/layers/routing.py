@@ -1,8 +1,10 @@
-"""The layers that compute nothing: they copy, pad, cut, reorder, split or join streams."""
+"""The layers that compute nothing: they copy, pad, cut, split or join streams."""
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +12,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.values import input_of, inputs_of, set_attributes, shape_of
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
 from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops, repeated
 from qonnx_ext.ops.ranges import Range
 
 
@@ -48,21 +51,50 @@ class _WholePixelsOnMain(Layer):
 class DuplicateStreams(Routing):
     parallelism = "PE"
 
+    def schedule(self) -> Schedule:
+        return replace(self.word_by_word(), restarts=False)
+
 
 @record_of("Reshape")
 class Reshape(Routing):
     input_types = ("dtype",)
     parallelism = "PE"
 
+    def schedule(self) -> Schedule:
+        return self.word_by_word(rtl_latency=0)  # it is only wires
+
 
 @record_of("Crop")
 class Crop(Routing):
     input_types = ("DataType",)
 
+    def schedule(self) -> Schedule:
+        height, width = self.attributes["ImgDim"]
+        north, south, west, east = (self.attributes[f"Crop{side}"] for side in ("North", "South", "West", "East"))
+        kept = _inner_pixels(self, (max(height, 1), width), (north, west, south, east))
+        schedule = replace(self.word_by_word(stages=4), restarts=False)
+        return replace(schedule, iterations=self.input_words(), written=[kept])
+
 
 @record_of("UpsampleNearestNeighbour")
 class UpsampleNearestNeighbour(_WholePixelsOnMain, Routing):
     """Repeats each pixel of an image."""
+
+    def schedule(self) -> Schedule:
+        """It takes a pixel when it first gives it. No depth counts on the row that newer libraries fetch ahead."""
+        (*_, height, width, _), (*_, new_height, new_width, _) = self.inputs[0].shape, self.outputs[0].shape
+        folds = self.inputs[0].channels // self.input_elements(0)
+        is_from_main = "SIMD" not in self.attributes
+        rows = -(-np.arange(height) * new_height // height)
+        columns = -(-np.arange(width) * new_width // width)
+        if is_from_main and height > 1 and width > 1:  # it reads a row of an image without a pause
+            columns = np.arange(width)
+        pixels = repeated((rows[:, None] * new_width + columns).ravel(), step=new_height * new_width)
+
+        def needed(words: np.ndarray) -> np.ndarray:
+            return pixels(words // folds) * folds + words % folds
+
+        return Schedule(self.output_words(), [needed], [EVERY_CYCLE], stages=6, restarts=is_from_main)
 
 
 @record_of("FMPadding", "FMPadding_Pixel")
@@ -73,6 +105,17 @@ class FMPadding(Routing):
     def output_range(cls, inputs: Range) -> Range:
         return inputs.with_zero()
 
+    def schedule(self) -> Schedule:
+        height, width = self.attributes["ImgDim"]
+        new_height, new_width = self.outputs[0].shape[-3:-1]
+        if "Padding" in self.attributes:
+            needed = _inner_pixels(self, (new_height, new_width), self.attributes["Padding"])
+        else:
+            (down, across), folds = self.attributes["Stride"], self.inputs[0].channels // self.simd
+            row = new_width * folds
+            needed = loops((height, down * row), (width, across * folds), (folds, 1), step=new_height * row)
+        return replace(self.word_by_word(), needed=[needed])
+
 
 @record_of("StreamingSplit")
 class StreamingSplit(Routing):
@@ -82,24 +125,9 @@ class StreamingSplit(Routing):
     def output_range(cls, inputs: Range) -> Range:
         return inputs.hull()
 
-
-@record_of("Shuffle")
-class Shuffle(Routing):
-    """Reshapes, transposes and reshapes again. FINN later makes a chain of InnerShuffle and OuterShuffle of it."""
-
-    input_types = ("data_type",)
-    is_decomposed_by_finn = True
-
-    @classmethod
-    def output_range(cls, inputs: Range) -> Range:
-        return inputs.hull()
-
-    def limits(self) -> Folding:
-        transposed = [self.attributes[name][-1] for name in ("transpose_in_shape", "transpose_out_shape")]
-        return {"SIMD": math.gcd(super().limits()["SIMD"], *transposed)}
-
-    def cycles(self) -> None:
-        return None  # they depend on that chain
+    def schedule(self) -> Schedule:
+        turns = _in_turn([tensor.channels // self.simd for tensor in self.outputs])
+        return Schedule(self.input_words(), [EVERY_CYCLE], turns, stages=2)
 
 
 @record_of("StreamingConcat")
@@ -121,6 +149,26 @@ class StreamingConcat(_WholePixelsOnMain):
             typing.widen_inputs(node, covering.datatype)
             set_attributes(node, {"inputDataType": covering.datatype})
         return Range.between(low, high), covering.datatype
+
+    def schedule(self) -> Schedule:
+        if "SIMD" not in self.attributes:  # FINN main's joins one word of each input
+            return self.word_by_word()
+        turns = _in_turn([tensor.channels // self.simd for tensor in self.inputs])
+        return Schedule(self.output_words(), turns, [EVERY_CYCLE], stages=2)
+
+
+def _inner_pixels(layer: Layer, image: Sequence[int], margins: Sequence[int]) -> Timetable:
+    """Make the timetable of the pixels inside margins at the top, left, bottom and right of an image."""
+    (height, width), (top, left, bottom, right) = image, margins
+    folds = layer.inputs[0].channels // layer.simd
+    row, start = width * folds, (top * width + left) * folds
+    return loops((height - top - bottom, row), ((width - left - right) * folds, 1), step=height * row, start=start)
+
+
+def _in_turn(counts: list[int]) -> list[Timetable]:
+    """Make the timetables of ports that move so many words each, one port after the other."""
+    starts = itertools.accumulate(counts, initial=0)
+    return [loops((count, 1), step=sum(counts), start=start) for count, start in zip(counts, starts)]
 
 
 def range_of_types(values: list[ir.Value]) -> Range:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,6 +11,7 @@ from qonnx_ext.graph.values import attribute, constant_of, input_of, set_attribu
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
 from qonnx_ext.hardware.nodes import FLOAT, is_rtl
 from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.hardware.schedule import Schedule
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range
 from qonnx_ext.targets import Fault
@@ -42,6 +45,11 @@ class Thresholding(Layer):
     def bit_operations(self) -> int:
         comparisons = self.outputs[0].size * self.attributes["numSteps"].bit_length()
         return comparisons * self.inputs[0].element_bits
+
+    def schedule(self) -> Schedule:
+        """The RTL makes a binary search, and has a queue for all the words that are in its pipeline."""
+        search = self.inputs[1].shape[-1].bit_length() * (1 + self.attributes.get("deep_pipeline", 1))
+        return replace(self.word_by_word(rtl_latency=search + 2), holds=search + 2 if self.style == "rtl" else 0)
 
 
 def table_of(node: ir.Node, port: int = 1) -> ThresholdTable:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from qonnx_ext.graph.values import Shape
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, loops
 from qonnx_ext.targets import Target
 
 
@@ -56,6 +60,14 @@ class ConvolutionInputGenerator(Routing):
             cycles += rows.outputs * columns.outputs * (columns.stride - 1) * (folds - 1)
             cycles += (rows.stride - 1) * columns.size * folds
         return cycles
+
+    def schedule(self) -> Schedule | None:
+        if self.style != "rtl" or self.attributes.get("dynamic_mode") or self.inputs[0].shape[0] > 1:
+            return None
+        window = self.geometry
+        if self.is_parallel or window.kernel == (1, 1):
+            return _parallel_schedule(window, window.channels // self.simd)
+        return _tap_by_tap_schedule(window, window.channels // self.simd)
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,12 @@ class SlidingWindow:
         """The number of pixels in the stream from a window's first tap to its last."""
         return (self.rows.span - 1) * self.columns.size + self.columns.span
 
+    @property
+    def spare_pixels(self) -> int:
+        """The number of pixels beside those of a window that the buffer holds, to read ahead over a stride."""
+        taps, skipped_pixels = math.prod(self.kernel), (self.rows.stride - 1) * self.columns.size
+        return max(0, self.columns.stride - 1 - taps) + max(0, skipped_pixels - taps)
+
     def works(self, simd: int, parallel_window: bool) -> bool:
         """Tell whether the RTL gives the right windows with this folding."""
         folds = self.channels // simd
@@ -128,16 +146,66 @@ class SlidingWindow:
 
     def _jumps_fit_buffer(self, folds: int) -> bool:
         """Tell whether the jumps to the next window and to the next row of windows stay within the buffer."""
-        rows, columns, taps = self.rows, self.columns, math.prod(self.kernel)
+        rows, columns = self.rows, self.columns
         window_words = self.buffered_pixels * folds
         skipped_pixels = (rows.stride - 1) * columns.size
-        spare_pixels = max(0, columns.stride - 1 - taps) + max(0, skipped_pixels - taps)
         to_next_window = columns.stride * folds + 1 - window_words
         to_next_row = (columns.size - columns.used + columns.span + skipped_pixels) * folds + 1 - window_words
-        return max(abs(to_next_window), abs(to_next_row)) <= window_words + spare_pixels * folds
+        return max(abs(to_next_window), abs(to_next_row)) <= window_words + self.spare_pixels * folds
 
 
 def _counter_has_bits(loops: list[int]) -> bool:
     """The loop counter has log2(longest loop - 1) bits, and the innermost loop that repeats counts one less."""
     repeating = [count for count in loops if count > 1]
     return len(repeating) > 1 or math.prod(repeating) > 2
+
+
+def _parallel_schedule(window: SlidingWindow, folds: int) -> Schedule:
+    """It takes a word in every cycle, and gives a window's taps as soon as the last of them is in."""
+    rows, columns = window.rows, window.columns
+    words, row = rows.size * columns.size * folds, columns.size * folds
+    steps = (columns.outputs, columns.stride * folds), (folds, 1)
+    written = loops(*steps, step=rows.stride * row, start=(window.buffered_pixels - 1) * folds)
+    ends_with_a_window = rows.used == rows.size and columns.used == columns.size  # the next frame waits for it
+    return Schedule(words + ends_with_a_window, [EVERY_CYCLE], [written], latency=1)
+
+
+@functools.lru_cache(maxsize=64)
+def _tap_by_tap_schedule(window: SlidingWindow, folds: int) -> Schedule:
+    """It fills a ring buffer on one side and gives taps on the other. A frame starts only when the last is out."""
+    rows, columns, taps = window.rows, window.columns, math.prod(window.kernel)
+    words, length = rows.size * columns.size * folds, taps * folds  # of the frame, and of a window
+    span, ring = window.buffered_pixels * folds, (window.buffered_pixels + window.spare_pixels) * folds
+    tops, lefts = np.arange(rows.outputs) * rows.stride, np.arange(columns.outputs) * columns.stride
+    firsts = (tops[:, None] * columns.size + lefts).ravel() * folds  # each window's first word
+    # A depthwise window is given fold by fold, so it needs its last pixel sooner and frees its first one later.
+    fold_cycles = taps if window.is_depthwise else 1
+    lag = (folds - 1) * (fold_cycles - 1)
+
+    # The words that have room once a window has begun, up to `ring` words past the next window's first.
+    admitted = np.minimum(np.append(firsts, words) + ring, words)
+    start_list, filled_list = [], [int(admitted[0])]  # when each window starts, and when those words are all in
+    start = -length
+    for ahead, new in zip((admitted[:-1] - firsts - span).tolist(), np.diff(admitted).tolist()):
+        last_tap_is_in = filled_list[-1] - ahead
+        start = max(start + length, last_tap_is_in - (length - 1) + lag)
+        start_list.append(start)
+        filled_list.append(max(filled_list[-1], start + 1 + lag) + new if new else filled_list[-1])
+    starts, filled = np.array(start_list), np.array(filled_list)
+    ends = np.append(0, starts + length)
+
+    def taken(word: np.ndarray) -> np.ndarray:
+        batch = np.searchsorted(admitted, word, "right")
+        return filled[batch] - (admitted[batch] - word)
+
+    def needed(word: np.ndarray) -> np.ndarray:
+        user = np.searchsorted(firsts + span, word, "right")  # the first window that reaches it
+        own = np.minimum(user, len(starts) - 1)
+        before_last = firsts[own] + span - 1 - word
+        tap = length - 1 - before_last - np.minimum(before_last, folds - 1) * (fold_cycles - 1)
+        return np.maximum(np.where(user == own, starts[own] + tap, taken(word)), ends[user])
+
+    def written(word: np.ndarray) -> np.ndarray:
+        return starts[word // length] + word % length
+
+    return Schedule(int(max(ends[-1] + 1, filled[-1])), [needed], [written], [taken], latency=2, holds=1)

@@ -1,0 +1,89 @@
+"""The layers that transpose."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+
+from qonnx_ext.hardware.layers.routing import Routing
+from qonnx_ext.hardware.record import Folding, record_of
+from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, loops, repeated
+from qonnx_ext.ops.ranges import Range
+
+
+@record_of("Shuffle")
+class Shuffle(Routing):
+    """Reshapes, transposes and reshapes again. FINN later makes a chain of InnerShuffle and OuterShuffle of it."""
+
+    input_types = ("data_type",)
+    is_decomposed_by_finn = True
+
+    @classmethod
+    def output_range(cls, inputs: Range) -> Range:
+        return inputs.hull()
+
+    def limits(self) -> Folding:
+        transposed = [self.attributes[name][-1] for name in ("transpose_in_shape", "transpose_out_shape")]
+        return {"SIMD": math.gcd(super().limits()["SIMD"], *transposed)}
+
+    def cycles(self) -> None:
+        return None  # they depend on that chain
+
+    def schedule(self) -> Schedule | None:
+        return None
+
+
+@record_of("InnerShuffle")
+class InnerShuffle(Shuffle):
+    """Swaps the last two axes. It has two pages of memory, and gives one when it is full while it fills the other."""
+
+    is_decomposed_by_finn = False
+
+    def limits(self) -> Folding:
+        return {}  # the Shuffle that it is made of was folded
+
+    def schedule(self) -> Schedule:
+        page = math.prod(self.attributes["transpose_in_shape"][-2:]) // self.simd
+        needed, taken = loops((page, 0), step=page), loops(start=-page)
+        return Schedule(self.output_words(), [needed], [EVERY_CYCLE], [taken], latency=5)
+
+
+@record_of("OuterShuffle")
+class OuterShuffle(InnerShuffle):
+    """Reorders whole words, through a ring buffer."""
+
+    def schedule(self) -> Schedule:
+        order, free_pointer = self._pointers()
+        page = len(order)
+        needed = np.minimum.accumulate(np.argsort(order)[::-1])[::-1]  # when it, or a later word, is first given
+        # The ring is as long as the read pointer ever steps back, plus the delay of the write pointer.
+        ring = 1 << (max(0, -int(np.diff(order, prepend=0).min())) + 5).bit_length()
+        words = np.arange(-page, page)  # of the page before too, since it may keep the input busy
+        has_room = repeated(np.searchsorted(free_pointer, np.arange(page), "right"), step=page)(words - ring)
+        taken = (np.maximum.accumulate(has_room - words) + words)[page:]
+        pause = max(0, int((taken - needed).max()))  # before a page that cannot come in early enough
+        taken -= pause
+        taken[ring:] = np.maximum(taken[ring:], has_room[page + ring :])  # these wait for words of their own page
+        step = page + pause
+        timetables = [repeated(needed, step)], [loops((page, 1), step=step)], [repeated(taken, step)]
+        return Schedule(self.output_words() // page * step, *timetables, stages=8)
+
+    def _pointers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return for each cycle of a page the word that is given, and the first word that is still kept.
+
+        A page is what the leading axes that stay in place repeat.
+        """
+        *outer, channels = self.attributes["transpose_in_shape"]
+        shape, perm = [*outer, channels // self.simd], self.attributes["perm"]
+        moved = list(itertools.dropwhile(lambda axis: axis == perm[axis], range(len(perm) - 1)))
+        order, free_pointer = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        enclosing_stride = math.prod(shape[axis] for axis in moved) * shape[-1]
+        for axis in (perm[position] for position in (*moved, -1)):
+            stride = math.prod(shape[axis + 1 :])
+            # The free pointer follows the outer loops, for as long as each stays within a step of the one around it.
+            enclosing_stride = stride if stride * shape[axis] <= enclosing_stride else 0
+            order = np.add.outer(order, np.arange(shape[axis]) * stride).ravel()
+            free_pointer = np.add.outer(free_pointer, np.arange(shape[axis]) * enclosing_stride).ravel()
+        return order, free_pointer
