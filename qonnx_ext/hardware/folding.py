@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,7 +13,8 @@ import onnx_ir as ir
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import is_finn_layer, make_attributes, set_attributes
-from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.design import Design, Port, Stream
+from qonnx_ext.hardware.layers.converter import WidthConverter
 from qonnx_ext.hardware.record import Folding, Layer, UnknownLayer
 from qonnx_ext.targets import Target
 
@@ -89,7 +90,7 @@ def fold_for_cycles(
 ) -> None:
     """Give each layer its cheapest folding within a budget of cycles a frame, or else its fastest.
 
-    `cycles` is FINN's own count, for the layers whose record leaves it to FINN. `max_weight_bits` is FINN's
+    `cycles` is FINN's own count, for the layers without a schedule. `max_weight_bits` is FINN's
     `mvau_wwidth_max`. With `relaxes`, a layer that misses the budget sets it for the others.
     """
     nodes = _nodes_by_output(editor)
@@ -106,13 +107,61 @@ def fold_for_cycles(
                 break
         return timed
 
-    timings = [timed_foldings(unit) for unit in _foldable_units(editor, target)]
+    units = list(_foldable_units(editor, target))
+    timings = [timed_foldings(unit) for unit in units]
     fewest_cycles = [min(count for count, _ in timed) for timed in timings]
     slowest = max(fewest_cycles, default=0)
-    for timed, fewest in zip(timings, fewest_cycles):
-        allowed = max(budget, slowest if relaxes else fewest)
-        for layer in next(unit for count, unit in timed if count <= allowed).layers:
-            set_attributes(nodes[layer.outputs[0].name], layer.folding | {"cycles_estimate": cycles_of(layer)})
+    allowed = [max(budget, slowest if relaxes else fewest) for fewest in fewest_cycles]
+    chosen = [next(unit for count, unit in timed if count <= most) for timed, most in zip(timings, allowed)]
+
+    @functools.cache
+    def choices(index: int) -> list[Unit]:
+        working = _within_weight_width(units[index], target, max_weight_bits)
+        return [unit for unit in working if max(map(cycles_of, unit.layers)) <= allowed[index]]
+
+    _speed_up_converters(Design.of(editor.graph), chosen, choices, allowed)
+    for layer in (layer for unit in chosen for layer in unit.layers):
+        set_attributes(nodes[layer.outputs[0].name], layer.folding | {"cycles_estimate": cycles_of(layer)})
+
+
+def _speed_up_converters(
+    design: Design, chosen: list[Unit], choices: Callable[[int], list[Unit]], allowed: list[int]
+) -> None:
+    """Replace chosen units where the width converter between two of them would be slower than they may be.
+
+    That happens only where neither width divides the other. A unit only ever moves on to a dearer choice.
+    """
+    unit_of = {layer.outputs[0].name: index for index, unit in enumerate(chosen) for layer in unit.layers}
+
+    def index_at(port: Port | None) -> int | None:
+        return None if port is None else unit_of.get(design.layers[port.layer].outputs[0].name)
+
+    def converter_cycles(stream: Stream, writer: Unit, reader: Unit) -> int:
+        assert stream.writer and stream.reader
+        words_in = writer.layer.output_words(stream.writer.position)
+        words_out = reader.layers[0].input_words(stream.reader.position)
+        return WidthConverter.between(stream.tensor, words_in, words_out).schedule().cycles
+
+    def onwards(index: int) -> list[Unit]:
+        return list(itertools.dropwhile(lambda unit: unit.folding != chosen[index].folding, choices(index)))
+
+    is_settled = False
+    while not is_settled:
+        is_settled = True
+        for stream in design.streams:
+            writer, reader = index_at(stream.writer), index_at(stream.reader)
+            if writer is None or reader is None or writer == reader:
+                continue
+            most = max(allowed[writer], allowed[reader])
+            if converter_cycles(stream, chosen[writer], chosen[reader]) > most:
+                pairs = sorted(itertools.product(onwards(writer), onwards(reader)), key=_lanes)
+                if fast := next((pair for pair in pairs if converter_cycles(stream, *pair) <= most), None):
+                    chosen[writer], chosen[reader] = fast
+                    is_settled = False
+
+
+def _lanes(units: Iterable[Unit]) -> int:
+    return sum(unit.layer.pe * unit.layer.simd for unit in units)
 
 
 def hold_to_constraints(editor: Editor, target: Target) -> list[str]:

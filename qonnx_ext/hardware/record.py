@@ -152,15 +152,14 @@ class Layer:
         """Return the bits of weights that one PE reads in a cycle, where FINN's `mvau_wwidth_max` limits them."""
         return 0
 
-    def cycles(self) -> int | None:
-        """Return the cycles for a frame as FINN counts them, or None where only the installed FINN can tell."""
-        words_read = self.inputs[0].size // self.input_elements(0)
-        words_written = self.outputs[0].size // self.output_elements(0)
-        return max(words_read, words_written)
-
     def schedule(self) -> Schedule | None:
         """Return when it reads and writes its words, or None if that is not known."""
         return self.word_by_word()
+
+    def cycles(self) -> int | None:
+        """Return the cycles from one frame to the next by its schedule, if it has one."""
+        schedule = self.schedule()
+        return None if schedule is None else schedule.cycles
 
     def word_by_word(self, stages: int = 2, rtl_latency: int = 1) -> Schedule:
         """Return the schedule of a loop over the frame that moves a word through every port in every cycle."""
@@ -185,9 +184,6 @@ class UnknownLayer(Layer):
 
     def limits(self) -> Folding:
         return {}
-
-    def cycles(self) -> None:
-        return None
 
     def schedule(self) -> None:
         return None

@@ -31,7 +31,7 @@ def test_streams_have_the_widths_and_the_depths_of_their_ports():
 def test_a_folding_is_tried_without_a_change_to_the_node():
     editor = two_dense_layers()
     layer = Design.of(editor.graph).layers[0]
-    assert (layer.folded({"SIMD": 6, "PE": 2}).cycles(), layer.cycles()) == (8, 96)
+    assert (layer.folded({"SIMD": 6, "PE": 2}).cycles(), layer.cycles()) == (8 + 9, 96 + 9)  # with a restart
     assert attribute(layers(editor)[0], "SIMD") == 1
 
 

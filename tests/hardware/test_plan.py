@@ -18,6 +18,7 @@ from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
 from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.requantization import fit_requant
 from qonnx_ext.hardware.selection.obstacles import why_on_host
+from qonnx_ext.hardware.timing import timing_of
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.targets import FINN_MAIN, FINN_PLUS, TARGETS, Options
@@ -175,20 +176,29 @@ def test_an_hls_mvau_gets_the_simd_that_its_width_needs():
         hold_to_constraints(editor, FINN_PLUS)
 
 
-@pytest.mark.parametrize(("budget", "folding"), [(96, (1, 1)), (24, (4, 1)), (6, (4, 4)), (1, (6, 8))])
+@pytest.mark.parametrize(("budget", "folding"), [(105, (1, 1)), (96, (2, 1)), (33, (4, 1)), (15, (4, 4)), (1, (6, 8))])
 def test_folding_takes_the_smallest_pe_and_simd_that_meet_the_budget(budget, folding):
-    def cycles(node):
-        return math.prod(attribute(node, a) // attribute(node, b) for a, b in (("MW", "SIMD"), ("MH", "PE")))
-
+    """An HLS MVAU takes 9 cycles to restart."""
     g = Graph()
     editor = hardware(g.model(g.dense(g.quant(g.input(1, 12)), 8)))
     pipelines.run(
         editor,
         functools.partial(
-            fold_for_cycles, target=FINN_PLUS, cycles=cycles, budget=budget, max_weight_bits=24, relaxes=True
+            fold_for_cycles, target=FINN_PLUS, cycles=None, budget=budget, max_weight_bits=24, relaxes=True
         ),
     )
     assert (attribute(layers(editor)[0], "SIMD"), attribute(layers(editor)[0], "PE")) == folding
+
+
+def test_folding_leaves_no_width_converter_slower_than_the_budget():
+    """Alone, the first layer would take PE=3 and the second SIMD=2, and a converter between them 64 cycles."""
+    g = Graph()
+    editor = hardware(g.model(g.dense(g.dense(g.quant(g.input(1, 1)), 96), 1)))
+    first, second = layers(editor)
+    first.op_type, second.op_type = "MVAU_hls", "MVAU_rtl"
+    fold_for_cycles(editor, FINN_PLUS, None, budget=50, max_weight_bits=36, relaxes=True)
+    assert (attribute(first, "PE"), attribute(second, "SIMD")) == (3, 3)
+    assert timing_of(Design.of(editor.graph)).cycles <= 50
 
 
 @given(*(st.integers(1, 12),) * 3, st.integers(1, 3))

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, set_datatype
+from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, producer_of, set_datatype
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
 from qonnx_ext.hardware.layers.routing import range_of_types
 from qonnx_ext.hardware.layers.thresholding import gives_bipolar, table_of
-from qonnx_ext.hardware.nodes import FLOAT, kind_of, node_of
+from qonnx_ext.hardware.nodes import FLOAT, kind_of
 from qonnx_ext.hardware.record import Folding, Layer, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops
 from qonnx_ext.ops.ranges import Range, declared_range
@@ -126,9 +126,6 @@ class LayerNorm(Layer):
     def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
         return None, FLOAT
 
-    def cycles(self) -> None:
-        return None  # the FINNs and the styles count differently, and some count nothing
-
     def schedule(self) -> Schedule:
         """It needs a whole vector before it gives a word. Of its two buffers for a vector, depths count on one."""
         vector = self.inputs[0].channels // self.simd
@@ -165,7 +162,7 @@ def _in_one_datatype(typing: Typing, node: ir.Node) -> tuple[Range, Range, Range
 
 def _difference(typing: Typing, node: ir.Node, first: Range, second: Range) -> Range:
     """Return the range of a difference. It is narrower for two tables of one input, which is how SiLU is quantized."""
-    halves = [node_of(value) for value in inputs_of(node) if kind_of(value.producer()) == "Thresholding"]
+    halves = [producer_of(value) for value in inputs_of(node) if kind_of(value.producer()) == "Thresholding"]
     forks = {input_of(half).producer() for half in halves}
     has_one_input = len(halves) == 2 and len(forks) == 1 and kind_of(forks.pop()) == "DuplicateStreams"
     is_fixed = not any(attribute(half, "runtime_writeable_weights") or gives_bipolar(half) for half in halves)

@@ -56,9 +56,6 @@ class LabelSelect(Layer):
     def output_elements(self, port: int) -> int:
         return 1
 
-    def cycles(self) -> int:
-        return self.attributes["Labels"] // self.pe  # FINN counts one vector, however many there are
-
     def schedule(self) -> Schedule:
         reads, writes = self.attributes["Labels"] // self.pe, self.attributes["K"]
         return gather_then_give(self.input_words() // reads, reads, writes)

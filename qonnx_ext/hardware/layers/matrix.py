@@ -65,10 +65,6 @@ class _WithWeights(Layer):
         if self.attributes.get("mem_mode") != "internal_embedded":  # the weights come as a stream
             yield self.pe * self.simd * self.inputs[1].element_bits
 
-    def cycles(self) -> int:
-        tile_height = self.attributes.get("TH", 1)
-        return self.multiplications * tile_height // (self.pe * self.simd)
-
     def memory_bits(self) -> int:
         """Thresholds are stored for each channel, even if all channels have the same."""
         weights, *tables = self.inputs[1:]

@@ -56,9 +56,6 @@ class GlobalAccPool(Layer):
         pixels = Range.between(height * width, height * width)
         return typing.integers(node) * pixels, (range_of_type(type_of(input_of(node))) * pixels).datatype
 
-    def cycles(self) -> int:
-        return (self.inputs[0].size + self.outputs[0].size) // self.pe
-
     def schedule(self) -> Schedule:
         images = self.inputs[0].shape[0]
         return gather_then_give(images, self.input_words() // images, self.output_words() // images)
@@ -75,9 +72,6 @@ class StreamingMaxPool(Routing):
         return self.pe if 1 in self.attributes["ImgDim"] else self.inputs[0].channels
 
     output_elements = input_elements
-
-    def cycles(self) -> int:
-        return self.inputs[0].size // self.input_elements(0) + self.outputs[0].size // self.output_elements(0)
 
     def schedule(self) -> Schedule:
         """It reads the pixels under a row of windows, or under one window of a signal, before it writes."""

@@ -16,7 +16,6 @@ from qonnx_ext.hardware.schedule import Schedule
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import FLOAT_BITS, Range
 
-_HLS_PIPELINE_CYCLES = 10
 
 
 @record_of("Requant")
@@ -32,9 +31,6 @@ class Requant(Layer):
         function = RequantFunction(scale, bias, clipping_range(datatype, bool(attribute(node, "narrow"))))
         lowest, highest = (function.levels(end.reshape(-1, 1))[:, 0] for end in (inputs.low, inputs.high))
         return Range.between(lowest, highest), datatype
-
-    def cycles(self) -> int:
-        return self.outputs[0].size // self.pe + (_HLS_PIPELINE_CYCLES if self.style == "hls" else 0)
 
     def bit_operations(self) -> int:
         return self.outputs[0].size * FLOAT_BITS * self.inputs[0].element_bits

@@ -28,11 +28,8 @@ class Shuffle(Routing):
         transposed = [self.attributes[name][-1] for name in ("transpose_in_shape", "transpose_out_shape")]
         return {"SIMD": math.gcd(super().limits()["SIMD"], *transposed)}
 
-    def cycles(self) -> None:
-        return None  # they depend on that chain
-
     def schedule(self) -> Schedule | None:
-        return None
+        return None  # it depends on that chain
 
 
 @record_of("InnerShuffle")

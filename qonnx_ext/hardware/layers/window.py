@@ -44,23 +44,6 @@ class ConvolutionInputGenerator(Routing):
     def output_elements(self, port: int) -> int:
         return self.simd * math.prod(self.attributes["ConvKernelDim"]) if self.is_parallel else self.simd
 
-    def cycles(self) -> int | None:
-        window = self.geometry
-        rows, columns, folds = window.rows, window.columns, window.channels // self.simd
-        is_signal = 1 in (rows.size, columns.size)
-        if self.style == "rtl" and (self.is_parallel or window.kernel == (1, 1)):
-            return self.inputs[0].size // self.simd + 2
-        if self.style != "rtl" or is_signal:
-            return None  # the FINNs count these differently
-        # It fills its buffer, and then takes for each row of windows as long as writing them or reading on does.
-        writing = columns.outputs * math.prod(window.kernel) * folds
-        reading = columns.stride * columns.size * folds
-        cycles = window.buffered_pixels * folds + rows.outputs * max(writing, reading)
-        if window.is_depthwise:
-            cycles += rows.outputs * columns.outputs * (columns.stride - 1) * (folds - 1)
-            cycles += (rows.stride - 1) * columns.size * folds
-        return cycles
-
     def schedule(self) -> Schedule | None:
         if self.style != "rtl" or self.attributes.get("dynamic_mode") or self.inputs[0].shape[0] > 1:
             return None
