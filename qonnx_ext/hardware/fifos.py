@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from qonnx_ext.errors import InternalError
+from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.nodes import DEFAULT_FIFO_DEPTH
 from qonnx_ext.hardware.pipeline import Pipeline, Stage
 from qonnx_ext.hardware.stalls import Stalls
 
@@ -26,6 +28,27 @@ _MAX_SWEEPS = 5  # after which a depth is taken to be too small
 _NEAR_ENOUGH = 1.125  # a depth that works, to one that does not
 
 Group = frozenset[int]  # stages whose stalls obey all rules among them, so that they can only be shifted together
+
+
+def with_sized_fifos(design: Design) -> Design:
+    """Return the design with our depth at every port. Raises UnknownSchedule if a layer's schedule is not known."""
+    pipeline = Pipeline.of(design)
+    return with_depths(design, pipeline, size_fifos(pipeline))
+
+
+def with_depths(design: Design, pipeline: Pipeline, depths: list[int]) -> Design:
+    """Put each link's depth into `outFIFODepths` and `inFIFODepths` of the layers at its ends."""
+    inputs = [[DEFAULT_FIFO_DEPTH] * len(layer.inputs) for layer in design.layers]
+    outputs = [[DEFAULT_FIFO_DEPTH] * len(layer.outputs) for layer in design.layers]
+    for link, depth in zip(pipeline.links, depths):
+        for port, lists in ((link.writer.port, outputs), (link.reader.port, inputs)):
+            if port is not None:
+                lists[port.layer][port.position] = depth
+    layers = [
+        replace(layer, attributes={**layer.attributes, "inFIFODepths": before, "outFIFODepths": behind})
+        for layer, before, behind in zip(design.layers, inputs, outputs)
+    ]
+    return Design(tuple(layers))
 
 
 def size_fifos(pipeline: Pipeline) -> list[int]:

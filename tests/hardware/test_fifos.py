@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from qonnx_ext.hardware import stalls
-from qonnx_ext.hardware.fifos import size_fifos
+from qonnx_ext.hardware.fifos import size_fifos, with_sized_fifos
 from qonnx_ext.hardware.pipeline import Pipeline
 from tests.helpers.layer_networks import Network, random_design
 from tests.helpers.tokens import deadlocks, frame_ends
@@ -83,3 +83,10 @@ def test_an_input_that_joins_midway_waits_outside():
     port = pipeline.stages[-2].layer.inputs.index(late)
     ends = [(link.reader.stage, link.reader.position) for link in pipeline.links]
     assert size_fifos(pipeline)[ends.index((len(pipeline.stages) - 2, port))] < late.size
+
+
+def test_the_layers_carry_the_depths_on_both_sides_of_a_width_converter():
+    design = random_design(2)
+    pipeline = Pipeline.of(design)
+    assert any(link.reader.port is None and pipeline.stages[link.reader.stage].layer for link in pipeline.links)
+    assert [link.depth for link in Pipeline.of(with_sized_fifos(design)).links] == size_fifos(pipeline)

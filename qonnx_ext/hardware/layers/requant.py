@@ -17,7 +17,6 @@ from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import FLOAT_BITS, Range
 
 
-
 @record_of("Requant")
 class Requant(Layer):
     output_type = "outputDataType"
