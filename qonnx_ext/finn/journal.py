@@ -1,14 +1,17 @@
-"""What the steps of one build have to say, as records for the command's summary."""
+"""What the build steps tell the user: on the console, and as records for the summary of `qonnx-ext build`."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import sys
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from qonnx_ext.verification import Report
+from qonnx_ext.errors import ModelWarning
+from qonnx_ext.verification import Report, StepVerifier
 
 
 class Topic(enum.Enum):
@@ -29,30 +32,39 @@ class Message:
 
 @dataclass
 class Journal:
+    """The records of one build. Its steps share the verifier, which then runs each model only once."""
+
+    verifier: StepVerifier
     messages: list[Message] = field(default_factory=list)
     verifications: dict[str, Report] = field(default_factory=dict)  # by the name of the step
 
 
-_open: ContextVar[Journal | None] = ContextVar("journal", default=None)
+_kept: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
 @contextlib.contextmanager
-def keep_journal() -> Iterator[Journal]:
-    journal = Journal()
-    token = _open.set(journal)
+def keep_journal(samples: int | None = None) -> Iterator[Journal]:
+    """Record what the steps inside the block say. Each is verified on this many samples."""
+    journal = Journal(StepVerifier(samples))
+    token = _kept.set(journal)
     try:
         yield journal
     finally:
-        _open.reset(token)
+        _kept.reset(token)
 
 
-def record_message(message: Message) -> bool:
-    """Returns whether a journal is being kept."""
-    if (journal := _open.get()) is not None:
-        journal.messages.append(message)
-    return journal is not None
+def current_journal(samples: int | None = None) -> Journal:
+    """Return the journal that is being kept, or else one that nobody will read."""
+    return _kept.get() or Journal(StepVerifier(samples))
 
 
-def record_verification(step: str, report: Report) -> None:
-    if (journal := _open.get()) is not None:
-        journal.verifications[step] = report
+def tell(message: str, topic: Topic = Topic.OTHER) -> None:
+    current_journal().messages.append(Message(message, topic=topic))
+    print(f"qonnx_ext: {message}")
+
+
+def warn(message: str, topic: Topic = Topic.OTHER) -> None:
+    warnings.warn(message, ModelWarning, stacklevel=3)
+    current_journal().messages.append(Message(message, is_warning=True, topic=topic))
+    if _kept.get() is None:  # FINN sends a step's warnings to its log, which nobody reads after a good build
+        print(f"qonnx_ext: WARNING: {message}", file=sys.__stderr__)

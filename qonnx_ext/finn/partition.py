@@ -1,25 +1,32 @@
-"""The hardware layers as a model of their own, in the files that FINN's partitioning takes cubic time to write."""
+"""The dataflow partition: splitting the hardware layers off, specializing them, and naming them as FINN does.
+
+FINN's own partitioning takes cubic time, so its files are written here.
+"""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import helper
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.finn.conversion import numbered
+from qonnx_ext.finn import upstream
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import save_model
+from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
+from qonnx_ext.graph.names import NamePool
 from qonnx_ext.graph.regions import cut_out
 from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN
 from qonnx_ext.graph.wrapper import LinearModelWrapper
+from qonnx_ext.hardware.record import UnknownLayer, record_for
 
 _PLACEMENT_ATTRIBUTES = ("partition_id", "slr", "mem_port", "burstMode")
 
 
 def is_placed_by_hand(model: ModelWrapper) -> bool:
-    """Such layers are left to FINN's own partitioning."""
+    """Tell whether the user has placed any layer, which leaves the partitioning to FINN."""
     return any(found.name in _PLACEMENT_ATTRIBUTES for node in model.graph.node for found in node.attribute)
 
 
@@ -48,6 +55,34 @@ def write_partition(model: ModelWrapper, folder: Path, saves_parent: bool) -> Mo
     if saves_parent:
         save_model(LinearModelWrapper.around(parent).cleanup(), folder / build_folder.PARENT_MODEL)
     return partition
+
+
+def specialized(partition: ModelWrapper, cfg: Any) -> ModelWrapper:
+    """Let FINN choose HLS or RTL for each layer. Each keeps the name that it had in the user's model."""
+    origins = {node.output[0]: origin_of(node) for node in partition.graph.node}
+    if has_foreign_layers(partition):
+        result = upstream.stock("step_specialize_layers")(partition, cfg)
+    else:  # that step also infers shapes and datatypes, which takes quadratic time and adds nothing here
+        if (styles := cfg.specialize_layers_config_file) is not None:
+            partition = numbered(partition).transform(upstream.stock("ApplyConfig")(styles))
+        result = partition.transform(upstream.stock("SpecializeLayers")(cfg._resolve_fpga_part()))
+    for node in result.graph.node:
+        if not node.metadata_props and node.output[0] in origins:
+            node.metadata_props.add(key=ORIGIN_KEY, value=origins[node.output[0]])
+    return numbered(result)
+
+
+def has_foreign_layers(model: ModelWrapper) -> bool:
+    """Tell whether there are layers whose rules only FINN knows, such as attention, loops or the user's own."""
+    return any("finn" in node.domain and record_for(node.op_type) is UnknownLayer for node in model.graph.node)
+
+
+def numbered(model: ModelWrapper) -> ModelWrapper:
+    """Give the layers, in place, the names by which FINN's configuration files know them."""
+    names = NamePool(())
+    for node in model.graph.node:
+        node.name = names.fresh(node.op_type)
+    return model
 
 
 def _is_layer(node: onnx.NodeProto) -> bool:

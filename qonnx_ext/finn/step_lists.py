@@ -11,7 +11,7 @@ from typing import Any
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
-from qonnx_ext.finn.checking import Step, Wishes
+from qonnx_ext.finn.checking import ExtraOptions, Step
 from qonnx_ext.finn.steps import STEPS
 
 ESTIMATE_STEP = "step_generate_estimate_reports"  # the last that needs no Vivado
@@ -27,7 +27,7 @@ def replace_steps(
     `approximate` allows a multiplication in place of a table of thresholds, where the result is off by one step at
     most. `samples` is how many each step is verified on; by default, a number that suits the size of the model.
     """
-    ours = _our_steps(Wishes(approximate, samples))
+    ours = _our_steps(ExtraOptions(approximate, samples))
     if steps is None:
         steps = upstream.builder_module("build_dataflow_config").default_build_dataflow_steps
     listed = [(step, _our_version(_stock_name(step), ours)) for step in steps]
@@ -84,12 +84,12 @@ def step_names(cfg: Any) -> tuple[list[str], list[str]]:
     return skipped, [name for step in resolve(cfg) for name in names_of(step)]
 
 
-def _our_steps(wishes: Wishes) -> dict[str, Step]:
-    if wishes.samples is not None and wishes.samples < 1:
-        raise ModelError(f"the number of samples must be positive, not {wishes.samples}")
-    if wishes == Wishes():
+def _our_steps(extra: ExtraOptions) -> dict[str, Step]:
+    if extra.samples is not None and extra.samples < 1:
+        raise ModelError(f"the number of samples must be positive, not {extra.samples}")
+    if extra == ExtraOptions():
         return STEPS
-    return {name: functools.wraps(step)(functools.partial(step, wishes=wishes)) for name, step in STEPS.items()}
+    return {name: functools.wraps(step)(functools.partial(step, extra=extra)) for name, step in STEPS.items()}
 
 
 def _our_version(name: str, ours: dict[str, Step]) -> Step | None:

@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import onnx
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op.registry import getCustomOp
 
@@ -20,15 +21,17 @@ from qonnx_ext import pipelines
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.configuration import options_like_stock, options_of
-from qonnx_ext.finn.conversion import numbered, specialized, with_layers
-from qonnx_ext.finn.messages import warn
-from qonnx_ext.finn.partition import split_off_layers
+from qonnx_ext.finn.journal import warn
+from qonnx_ext.finn.partition import numbered, specialized, split_off_layers
+from qonnx_ext.graph import build_folder
+from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import write_atomically
 from qonnx_ext.hardware.folding import hold_to_constraints
 from qonnx_ext.hardware.requantization import approximate_tables
 from qonnx_ext.targets import Options
 
-FOLDING_ATTRIBUTES = [
+_FOLDING_ATTRIBUTES = [
     *("PE", "SIMD", "parallel_window", "ram_style", "ram_style_thresholds", "resType", "mem_mode"),
     *("runtime_writeable_weights", "depth_trigger_uram", "depth_trigger_bram", "EmbFold", "SeqFold"),
 ]
@@ -40,21 +43,25 @@ _NAMES_SHOWN = 40
 class _Misfit:
     """How badly the files suit a design. The fields count in this order."""
 
-    unmatched: list[int]  # for each file, the entries that match no layer
+    unmatched: list[int]  # for each file, the folding file first: its entries that match no layer
     leaves_layers_out: bool
     is_reordered: bool  # only of files that leave no layer out
     has_impossible_folding: bool
     options: Options = dataclasses.field(compare=False)
 
+    @property
+    def is_perfect(self) -> bool:
+        return not any([*self.unmatched, self.leaves_layers_out, self.is_reordered, self.has_impossible_folding])
 
-def options_for_files(model: ModelWrapper, cfg: Any, approximate: bool) -> Options:
-    """Choose the options that turn a streamlined model into the layers that the user's files were written for."""
+
+def options_for_files(editor: Editor, cfg: Any, approximate: bool) -> Options:
+    """Choose the options that turn a streamlined graph into the layers that the user's files were written for."""
     ours = options_of(cfg)
     if cfg.folding_config_file is None and cfg.specialize_layers_config_file is None:
         return ours
-    misfit = functools.partial(_misfit, model, cfg, approximate)
+    misfit = functools.partial(_misfit, editor, cfg, approximate)
     own = misfit(ours)
-    if own == _Misfit([0] * len(own.unmatched), False, False, False, ours):
+    if own.is_perfect:
         return ours
     stock = misfit(options_like_stock(cfg))
     if ours.target.has_floats and any(stock.unmatched):
@@ -66,40 +73,41 @@ def options_for_files(model: ModelWrapper, cfg: Any, approximate: bool) -> Optio
     return min(in_order_of_preference).options
 
 
-def _misfit(model: ModelWrapper, cfg: Any, approximate: bool, options: Options) -> _Misfit:
-    """Build the layers on trial, and hold the files against them."""
-    paths = (cfg.folding_config_file, cfg.specialize_layers_config_file)
-    entries_of_files = [None if path is None else _layers_named(path) for path in paths]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        model = with_layers(model, options)
-        if approximate:
-            model = pipelines.rewrite(model, functools.partial(approximate_tables, options=options))
-        _, partition = split_off_layers(model)
-        names_for_styles = [node.name for node in numbered(partition).graph.node]
-        partition = specialized(partition, cfg)
-        names_for_folding = [node.name for node in partition.graph.node if _has_folding_entry(node)]
-        is_possible = _takes_folding(partition, cfg.folding_config_file, options)
+def _misfit(editor: Editor, cfg: Any, approximate: bool, options: Options) -> _Misfit:
+    """Make the layers in a copy of the graph, and hold the files against them."""
+    trial, _ = editor.fork()
+    pipelines.convert_to_hardware(trial, options)
+    if approximate:
+        approximate_tables(trial, options)
+    _, partition = split_off_layers(close_model(trial))
 
-    names_of_design = (names_for_folding, names_for_styles)
-    pairs = [(entries, names) for entries, names in zip(entries_of_files, names_of_design) if entries is not None]
+    pairs = []  # for each file, its entries and the layers that it should name
+    if (styles := cfg.specialize_layers_config_file) is not None:
+        pairs.append((_layers_named(styles), [node.name for node in numbered(partition).graph.node]))
+    is_possible = True
+    if (folding := cfg.folding_config_file) is not None:
+        entries = _layers_named(folding)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # FINN's, of entries that do not suit this design
+            partition = specialized(partition, cfg)
+            is_possible = _takes_folding(partition, folding, options)
+        pairs.insert(0, (entries, [node.name for node in partition.graph.node if _has_folding_entry(node)]))
+
     unmatched = [len({*entries} - {*names}) for entries, names in pairs]
     complete = [(entries, names) for entries, names in pairs if len(entries) >= len(names)]
     is_reordered = any(_in_common(entries, names) != _in_common(names, entries) for entries, names in complete)
     return _Misfit(unmatched, not complete, is_reordered, not is_possible, options)
 
 
-def _has_folding_entry(node: Any) -> bool:
-    return not getCustomOp(node).get_nodeattr_types().keys().isdisjoint(FOLDING_ATTRIBUTES)
+def _has_folding_entry(node: onnx.NodeProto) -> bool:
+    return not getCustomOp(node).get_nodeattr_types().keys().isdisjoint(_FOLDING_ATTRIBUTES)
 
 
-def _takes_folding(partition: ModelWrapper, path: str | Path | None, options: Options) -> bool:
-    """Layers of the same names may differ in their channels, which PE and SIMD must divide."""
-    if path is None:
-        return True
+def _takes_folding(partition: ModelWrapper, path: str | Path, options: Options) -> bool:
+    """Tell whether the file's PE and SIMD divide the channels, in which layers of the same names may differ."""
     folded = partition.transform(upstream.stock("ApplyConfig")(path))
     try:
-        pipelines.rewrite(folded, functools.partial(hold_to_constraints, target=options.target))
+        hold_to_constraints(open_model(folded), options.target)
     except ModelError:
         return False
     return True
@@ -129,7 +137,17 @@ def report_unmatched_entries(path: str | Path | None, model: ModelWrapper) -> No
         warn(f"{str(path)!r} has entries that match no layer: {', '.join(unmatched)}. The layers are: {shown}")
 
 
-def write_template(partition: ModelWrapper, path: Path, attributes: list[str], cfg: Any) -> None:
+def write_specialization_template(partition: ModelWrapper, cfg: Any) -> None:
+    path = Path(cfg.output_dir, build_folder.SPECIALIZATION_TEMPLATE)
+    _write_template(partition, path, ["preferred_impl_style"], cfg)
+
+
+def write_folding_template(partition: ModelWrapper, cfg: Any) -> None:
+    folder = cfg.get_report_directory() if hasattr(cfg, "get_report_directory") else cfg.output_dir
+    _write_template(partition, Path(folder, build_folder.AUTO_FOLDING), _FOLDING_ATTRIBUTES, cfg)
+
+
+def _write_template(partition: ModelWrapper, path: Path, attributes: list[str], cfg: Any) -> None:
     """Write these attributes of all layers for the user to edit, unless the build reads this very file."""
     if not (path.exists() and any(map(path.samefile, _files_read(cfg)))):
         upstream.stock("extract_model_config_to_json")(partition, path, attributes)

@@ -2,11 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op.registry import getCustomOp
 
-from qonnx_ext.finn import steps
+from qonnx_ext.finn import replace_steps, steps
+from tests.helpers.builder import Graph
 from tests.helpers.builds import NEEDS_FINN, SETTINGS
 from tests.helpers.paths import MODELS
 
@@ -78,3 +80,27 @@ def test_a_file_that_a_stock_step_writes_stays_as_the_user_edited_it(design_of, 
     path.write_text('{"Defaults": {}}')
     design_of("mlp", folding_config_file=path)
     assert path.read_text() == '{"Defaults": {}}'
+
+
+@pytest.mark.parametrize(("pe", "channels"), [(3, 6), (4, 8)])
+def test_layers_of_the_same_names_get_the_channels_that_the_file_was_written_for(pe, channels, build, tmp_path):
+    g, is_live = Graph(), np.array([1, 0, 1, 1, 1, 1, 0, 1.0])  # we drop the two stuck channels, and stock does not
+    x = g.op("Mul", g.dense(g.quant(g.input(1, 12)), 8), is_live)
+    model = g.model(g.dense(g.act(x, 0.31), 3))
+    build(model)
+    entries = json.loads((folding := own_files(tmp_path)[0]).read_text())
+    entries["MVAU_hls_0"]["PE"] = pe
+    folding.write_text(json.dumps(entries))
+    layer = getCustomOp(build(model, folding_config_file=folding)().get_node_from_name("MVAU_hls_0"))
+    assert (layer.get_nodeattr("PE"), layer.get_nodeattr("MH")) == (pe, channels)
+
+
+def test_a_step_is_not_skipped_after_a_users_step_has_changed_the_folding(build, configuration):
+    def step_fold_by_hand(model, cfg):
+        getCustomOp(model.get_node_from_name("MVAU_hls_0")).set_nodeattr("SIMD", 5)
+        return model
+
+    g, listed = Graph(), replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
+    listed.insert([step.__name__ for step in listed].index("step_apply_folding_config"), step_fold_by_hand)
+    with pytest.raises(Exception, match="SIMD=5, which must divide 12"):
+        build(g.model(g.dense(g.act(g.dense(g.quant(g.input(1, 12)), 8)), 3)), steps=listed)
