@@ -164,7 +164,8 @@ class Build:
             self._folded is None or not (folder / build_folder.PARENT_MODEL).exists()
         ):  # the user's own steps have not partitioned
             return
-        outcome.hardware = read_hardware(folder, self._folded, outcome.forecast)
+        assert outcome.goal is not None
+        outcome.hardware = read_hardware(folder, self._folded, outcome.forecast, outcome.goal)
         if outcome.hardware.constants:
             buffer = io.BytesIO()
             arrays: dict[str, Any] = outcome.hardware.constants

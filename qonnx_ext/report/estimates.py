@@ -14,11 +14,12 @@ from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.nodes import without_style
+from qonnx_ext.hardware.record import Layer
+from qonnx_ext.hardware.timing import UnknownSchedule, timing_of
 
-_LEFT_OUT = (
-    "Fit and speed are FINN's formulas, not synthesis. They leave out FIFOs, width converters, DMA and the "
-    "board's shell, all time on the host, and whether the clock is met."
-)
+_ON_RESOURCES = "Resources are FINN's formulas, which leave out FIFOs, width converters, DMA and the board's shell."
+_ON_SPEED = "Speed is by a model of each layer's cycles, without the host's time, and if the clock is met."
+_DEEP_FIFO = 32  # words. Up to this, a FIFO is a shift register of one LUT a bit
 
 
 @dataclass(frozen=True)
@@ -36,25 +37,33 @@ class LayerEstimate:
 
 
 @dataclass(frozen=True)
+class DeepFifo:
+    """A FIFO that takes memory. Its neighbours go by FINN's name and, in brackets, their node in the user's file."""
+
+    writer: str
+    reader: str
+    depth: int
+    width: int
+    waits_for: str | None  # the fork whose other branch is slower
+
+
+@dataclass(frozen=True)
 class Estimates:
     layers: list[LayerEstimate]
     fps: float
     latency_ns: float
+    slowest: LayerEstimate  # it may be a width converter, which FINN has yet to insert
+    deep_fifos: list[DeepFifo]
+    on_speed: str  # how the speed was found
 
     @property
     def resources(self) -> dict[str, int]:
         return {name: sum(layer.resources[name] for layer in self.layers) for name in RESOURCES}
 
     @property
-    def slowest(self) -> LayerEstimate:
-        return max(self.layers, key=lambda layer: layer.cycles)
-
-    @property
     def caveat(self) -> str:
-        """Say what the figures leave out."""
-        uncounted = sum(not any(layer.resources.values()) for layer in self.layers)
-        share = f"{uncounted} of the {len(self.layers)} hardware layers"
-        return f"{_LEFT_OUT} FINN counts no resources at all for {share}." if uncounted else _LEFT_OUT
+        """Say what the figures rest on, and what they leave out."""
+        return f"Nothing was synthesized. {_ON_RESOURCES} {self.on_speed}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -63,29 +72,54 @@ class Estimates:
             "latency_ns": self.latency_ns,
             "slowest_layer": asdict(self.slowest),
             "layers": [asdict(layer) for layer in self.layers],
-            "left_out": _LEFT_OUT,
+            "deep_fifos": [asdict(fifo) for fifo in self.deep_fifos],
+            "left_out": self.caveat,
         }
 
 
-def read_estimates(folder: Path, design: Design, partition: ModelWrapper) -> Estimates:
-    """Read FINN's reports on a design. `partition` is the model that the design began as."""
-    cycles, resources, speed = (
-        json.loads((folder / build_folder.estimate_report(topic)).read_bytes())
-        for topic in ("layer_cycles", "layer_resources", "network_performance")
-    )
-    origins = _origins(design, partition)
-    layers = [
-        LayerEstimate(
-            name=layer.name,
+def estimate(design: Design, partition: ModelWrapper, folder: Path, clock_ns: float) -> Estimates:
+    """Work out the figures of a design. `partition` is the model that it began as."""
+    origins, resources = _origins(design, partition), _finns_report(folder, "layer_resources")
+
+    def figures(layer: Layer, cycles: int) -> LayerEstimate:
+        return LayerEstimate(
+            name=layer.name or layer.kind,
             op_type=f"{layer.kind}_{layer.style}" if layer.style else layer.kind,
-            node=origins[layer.outputs[0].name],
+            node=origins.get(layer.outputs[0].name, layer.origin),
             folding={name: layer.attributes[name] for name in ("PE", "SIMD") if name in layer.attributes},
-            cycles=int(cycles.get(layer.name, 0)),
+            cycles=int(cycles),
             resources={name: round(resources.get(layer.name, {}).get(name, 0)) for name in RESOURCES},
         )
-        for layer in design.layers
-    ]
-    return Estimates(layers, speed["estimated_throughput_fps"], speed["estimated_latency_ns"])
+
+    def label(layer: Layer | None) -> str:
+        return "the DMA" if layer is None else "{0.name} ({0.node})".format(figures(layer, 0))
+
+    try:
+        timing = timing_of(design)
+    except UnknownSchedule as unknown:
+        cycles, speed = _finns_report(folder, "layer_cycles"), _finns_report(folder, "network_performance")
+        layers = [figures(layer, cycles.get(layer.name, 0)) for layer in design.layers]
+        fps, latency_ns = speed["estimated_throughput_fps"], speed["estimated_latency_ns"]
+        on_speed = f"Speed is by FINN's formulas, which can be far too high, since {unknown}."
+        return Estimates(layers, fps, latency_ns, max(layers, key=lambda layer: layer.cycles), [], on_speed)
+    return Estimates(
+        layers=[figures(layer, timing.layer_cycles.get(layer.name, 0)) for layer in design.layers],
+        fps=1e9 / clock_ns / timing.cycles,
+        latency_ns=timing.latency * clock_ns,
+        slowest=figures(timing.slowest, timing.cycles),
+        deep_fifos=[
+            DeepFifo(
+                label(fifo.writer), label(fifo.reader), fifo.depth, fifo.width, label(fifo.fork) if fifo.fork else None
+            )
+            for fifo in sorted(timing.fifos, key=lambda fifo: -fifo.bits)
+            if fifo.depth > _DEEP_FIFO
+        ],
+        on_speed=_ON_SPEED,
+    )
+
+
+def _finns_report(folder: Path, topic: str) -> Any:
+    return json.loads((folder / build_folder.estimate_report(topic)).read_bytes())
 
 
 def _origins(design: Design, partition: ModelWrapper) -> dict[str, str]:

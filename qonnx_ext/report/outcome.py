@@ -17,7 +17,7 @@ from qonnx_ext.graph.files import load_model
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.host.recipes import Constants
 from qonnx_ext.host.routes import Route, read_ports, trace_routes
-from qonnx_ext.report.estimates import Estimates, read_estimates
+from qonnx_ext.report.estimates import Estimates, estimate
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
 from qonnx_ext.verification import Report
@@ -58,7 +58,7 @@ class Hardware:
         }
 
 
-def read_hardware(folder: Path, final: ModelWrapper, found: Forecast) -> Hardware:
+def read_hardware(folder: Path, final: ModelWrapper, found: Forecast, goal: Goal) -> Hardware:
     """Read a build. `final` is the folded partition on which FINN has reported."""
     partition = load_model(folder / build_folder.PARTITION)
     parent = open_model(load_model(folder / build_folder.PARENT_MODEL)).graph
@@ -69,7 +69,7 @@ def read_hardware(folder: Path, final: ModelWrapper, found: Forecast) -> Hardwar
 
     constants = Constants()
     return Hardware(
-        estimates=read_estimates(folder, Design.of(open_model(final).graph), partition),
+        estimates=estimate(Design.of(open_model(final).graph), partition, folder, goal.clock_ns),
         host=host_nodes(partition_node, found.host_layers),
         routes=trace_routes(partition_node, read_ports(final, partition), users_names, constants),
         constants=constants.arrays,

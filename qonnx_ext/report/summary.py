@@ -94,7 +94,7 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
         f"Fits:     {outcome.fit_text}",
         f"          {', '.join(amounts)}",
         *([f"          {wording.ADVICE_ON_SIZE}"] if outcome.fits is False else []),
-        f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency up to {latency}",
+        f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency {latency}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
         f"Verified: {verdict}",
         *(f"          {detail}" for detail in details[:_NAMES_SHOWN]),
