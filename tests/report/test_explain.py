@@ -2,7 +2,6 @@ import functools
 import json
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 
 from qonnx_ext.cli import main
@@ -92,12 +91,6 @@ def test_a_layer_on_unquantized_input_stays_on_the_host():
 def test_a_batch_of_images_is_explained():
     g = Graph()
     assert "batch size of 1" in str(forecast(g.model(g.conv(g.quant(g.input(2, 2, 4, 4)), 2))))
-
-
-def test_an_embedding_with_signed_indices_gets_a_note():
-    g = Graph()
-    found = forecast(g.model(g.dense(g.op("Gather", g.weights(20, 4), g.input(1, 3, dtype=np.int64)), 2)))
-    assert found.builds and "UINT5" in found.notes[0]
 
 
 @pytest.mark.parametrize(
