@@ -33,7 +33,7 @@ from qonnx_ext.graph.files import load_model, save_model, write_atomically
 from qonnx_ext.report.forecast import forecast_of_built, outline
 from qonnx_ext.report.outcome import Goal, Outcome, read_hardware
 from qonnx_ext.report.page import render_page
-from qonnx_ext.verification import verify_step
+from qonnx_ext.verification import StepVerifier
 from qonnx_ext.verification.builds import load_step
 
 Step = Callable[[ModelWrapper, Any], ModelWrapper]
@@ -70,6 +70,7 @@ class Build:
     model: ModelWrapper
     progress: Callable[[str], None]
     _outcome: Outcome = field(init=False)
+    _verifier: StepVerifier = field(init=False)  # the steps' own, which has run the model already
     _needs_vivado: bool = field(init=False)
     _loading: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # open until the first step
     _folded: ModelWrapper | None = None  # the partition, before FINN inserts FIFOs and renames its tensors
@@ -84,7 +85,8 @@ class Build:
         self._outcome = outcome = Outcome(name, outline(self.model, target), goal, self.folder.as_typed, notes)
         self._needs_vivado = needs_vivado(cfg)
         products = files.PRODUCTS if self._needs_vivado else ()
-        with self.folder.writing((*files.RESULTS, *products)), keep_journal() as journal:
+        with self.folder.writing((*files.RESULTS, *products)), keep_journal(self.request.samples) as journal:
+            self._verifier = journal.verifier
             outcome.step_verifications = journal.verifications
             try:
                 self._run_finn()
@@ -172,8 +174,8 @@ class Build:
             np.savez(buffer, **arrays)
             write_atomically(folder / build_folder.HOST_CONSTANTS, buffer.getvalue())
         self.progress("Verifying against your model")
-        built = load_step(folder / build_folder.INTERMEDIATE_MODELS)
-        outcome.verification = verify_step(self.model, built, self.request.samples)
+        built = load_step(folder)
+        outcome.verification = self._verifier.verify(self.model, built)
         if self.request.approximate:
             outcome.is_approximate = bool(json.loads((folder / build_folder.APPROXIMATION).read_bytes())["layers"])
         if outcome.verification.problems and not outcome.is_approximate:
