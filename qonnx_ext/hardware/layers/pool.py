@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import attribute, input_of, set_attributes
+from qonnx_ext.graph.values import attribute, input_of, producer_of, set_attributes
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Layer, record_of
@@ -90,17 +90,17 @@ def _shifted_sums(typing: Typing, node: ir.Node, bounds: Range) -> OutputType:
     """The hardware shifts by `Size`, and FINN's Python model by what the two datatypes imply. These must agree."""
     declared = range_of_type(type_of(input_of(node)))
     taps, shift = math.prod(attribute(node, "KernelSize")), attribute(node, "Size")
-    sum_bits = pool_sum_bits(declared.bits, taps)
-    if sum_bits - shift < 2:
-        raise ModelError(f"{describe(node)} shifts its sums of {sum_bits} bits by {shift}, so next to nothing is left")
-    # That width falls one bit short of some signed sums. Without a shift, Python and hardware agree on any width.
-    if bounds.min * taps < -(2 ** (sum_bits - 1)):
-        if shift:
-            raise ModelError(
-                f"{describe(node)} has signed sums that FINN's {sum_bits} bits do not hold;"
-                " give the quantizer before it a narrow or an unsigned range"
-            )
-        sum_bits += 1
+    implied_bits = pool_sum_bits(declared.bits, taps)
+    overflows = bounds.min * taps < -(2 ** (implied_bits - 1))  # that width is one bit short of some signed sums
+    sum_bits = max(implied_bits + overflows, shift + 2)
+    if shift == 0:  # then they agree on any width, also on one that the branch below has asked for
+        sum_bits = max(sum_bits, attribute(node, "AccumBits", 0))
+    elif sum_bits != implied_bits:  # one Pool takes the sums, and this one only shifts them
+        (sums,) = typing.editor.copy(node, node.inputs, Size=0, AccumBits=sum_bits)
+        typing.visit(producer_of(sums))
+        typing.editor.set_input(node, 0, sums)
+        set_attributes(node, {"KernelSize": [1, 1]})
+        return Pool.datatypes(typing, node)
     set_attributes(node, {"AccumBits": sum_bits})
     low, high = (np.floor(end * taps / 2**shift) for end in (bounds.low, bounds.high))
     return Range.between(low, high), f"{'INT' if declared.min < 0 else 'UINT'}{sum_bits - shift}"
