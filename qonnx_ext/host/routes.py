@@ -1,4 +1,4 @@
-"""How to feed the hardware and read it, told from the nodes that the parent model keeps on the host."""
+"""How to feed the hardware and read it, told from the steps of the host's program next to each port."""
 
 from __future__ import annotations
 
@@ -10,27 +10,12 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from qonnx.core.modelwrapper import ModelWrapper
-from qonnx.custom_op.registry import getCustomOp
 
-from qonnx_ext.graph.values import Shape, shape_of
+from qonnx_ext.graph.values import Shape, is_op, shape_of
 from qonnx_ext.hardware.nodes import streams_of
-from qonnx_ext.host.recipes import Constants, Linear, NumpyLine, lines_of, number_text
+from qonnx_ext.host.lines import Linear, NumpyLine, number_text
+from qonnx_ext.host.program import DriverPort, HostProgram, NumpyStep
 from qonnx_ext.ops.arrays import shrink
-
-
-@dataclass(frozen=True)
-class DriverPort:
-    """Where a stream enters or leaves the hardware."""
-
-    index: int
-    is_input: bool
-    datatype: str
-    shape: Shape
-    values_per_word: int
-
-    def __str__(self) -> str:
-        return f"{'input' if self.is_input else 'output'} {self.index}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +33,7 @@ class Route:
     @property
     def headline(self) -> str:
         port = self.port
-        end = repr(self.tensor) if self.is_users else f"tensor {self.tensor!r} of dataflow_parent.onnx"
+        end = repr(self.tensor) if self.is_users else f"tensor {self.tensor!r} (host.py has the rest)"
         form = f"{port.datatype} {list(port.shape)}, {self.layout}, {port.values_per_word} per word"
         return f"{port}: {form}, {'from' if port.is_input else 'to'} {end}"
 
@@ -76,40 +61,18 @@ class Route:
         }
 
 
-def read_ports(final: ModelWrapper, partition: ModelWrapper) -> list[DriverPort]:
-    """Ask FINN's layers for the ports, in the order of the parent model. FINN numbers them as in the final model."""
-    inputs, outputs = ([value.name for value in values] for values in (final.graph.input, final.graph.output))
-    ports = []
-    for name in (value.name for value in (*partition.graph.input, *partition.graph.output)):
-        if is_input := name in inputs:
-            node = final.find_consumer(name)
-            layer, position = getCustomOp(node), list(node.input).index(name)
-            datatype, folded_shape = layer.get_input_datatype(position), layer.get_folded_input_shape(position)
-        else:
-            node = final.find_producer(name)
-            layer, position = getCustomOp(node), list(node.output).index(name)
-            datatype, folded_shape = layer.get_output_datatype(position), layer.get_folded_output_shape(position)
-        index, shape = (inputs if is_input else outputs).index(name), tuple(partition.get_tensor_shape(name))
-        ports.append(DriverPort(index, is_input, datatype.name, shape, int(folded_shape[-1])))
-    return ports
-
-
-def trace_routes(
-    hardware: ir.Node, ports: list[DriverPort], users_names: dict[ir.Value, str], constants: Constants
-) -> list[Route]:
-    """Follow each port through the host's nodes, to the user's tensor or as far as there are recipes.
-
-    `hardware` is the parent model's node for the partition, with a port for each input and then each output.
-    """
+def routes_of(program: HostProgram) -> list[Route]:
+    """Follow each port through the program's steps, to the user's tensor or as far as they form a chain."""
+    steps = (step for step in (*program.before, *program.after) if isinstance(step, NumpyStep))
+    links = {step.node: step for step in steps if _is_link(step)}
     routes = []
-    for port, value in zip(ports, (*hardware.inputs, *hardware.outputs)):
-        assert value is not None
-        for end, lines in [_way_in(value, constants)] if port.is_input else _ways_out(value, constants):
+    for port, value in program.ports.items():
+        for end, lines in [_way_in(value, links)] if port.is_input else _ways_out(value, links):
             linear = list(itertools.takewhile(lambda line: line.move or line.linear, lines))
             route = Route(
                 port=port,
-                tensor=users_names.get(end, end.name or ""),
-                is_users=end in users_names,
+                tensor=program.users_names.get(end, end.name or ""),
+                is_users=end in program.users_names,
                 layout=_layout(lines, shape_of(end if port.is_input else value), port.is_input),
                 meaning=_meaning_of_input(lines, shape_of(end)) if port.is_input else _meaning_of_output(linear, port),
                 is_rounded=not port.is_input and any(line.rounds for line in linear),
@@ -119,23 +82,30 @@ def trace_routes(
     return routes
 
 
-def _way_in(value: ir.Value, constants: Constants) -> tuple[ir.Value, list[NumpyLine]]:
+def _is_link(step: NumpyStep) -> bool:
+    """Tell whether a step reads `x` alone, and makes one value of each."""
+    keeps_size = step.source.shape == step.result.shape or all(line.move for line in step.lines)
+    is_window = is_op(step.node, "Im2Col", "MaxPoolNHWC", "QuantAvgPool2d")
+    return streams_of(step.node) == [step.source] and keeps_size and not is_window
+
+
+def _way_in(value: ir.Value, links: dict[ir.Node, NumpyStep]) -> tuple[ir.Value, list[NumpyLine]]:
     """Walk back from an input of the hardware. Return the tensor at which that ends, and the lines from there."""
     lines: list[NumpyLine] = []
-    while (node := value.producer()) is not None and (more := lines_of(node, constants)) is not None:
-        lines, value = more + lines, streams_of(node)[0]
+    while (node := value.producer()) is not None and node in links:
+        lines, value = links[node].lines + lines, links[node].source
     return value, lines
 
 
-def _ways_out(start: ir.Value, constants: Constants) -> Iterator[tuple[ir.Value, list[NumpyLine]]]:
+def _ways_out(start: ir.Value, links: dict[ir.Node, NumpyStep]) -> Iterator[tuple[ir.Value, list[NumpyLine]]]:
     """Walk on from an output of the hardware. Give each tensor at which that ends, and the lines to it."""
     pending: list[tuple[ir.Value, list[NumpyLine]]] = [(start, [])]
     while pending:
         value, lines = pending.pop(0)
-        readers = {reader: lines_of(reader, constants) for reader, _ in value.uses()}
-        if value.is_graph_output() or None in readers.values():
+        steps = [links[reader] for reader in value.consumers() if reader in links]
+        if value.is_graph_output() or not steps or len(steps) < len(value.consumers()):
             yield value, lines
-        pending += [(reader.outputs[0], lines + more) for reader, more in readers.items() if more is not None]
+        pending += [(step.result, lines + step.lines) for step in steps]
 
 
 def _layout(lines: list[NumpyLine], start: Shape, is_input: bool) -> str:

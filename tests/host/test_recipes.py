@@ -3,23 +3,18 @@
 import numpy as np
 import pytest
 
-from qonnx_ext.graph.exchange import open_model
-from qonnx_ext.graph.values import shape_of
-from qonnx_ext.host.recipes import Constants
-from qonnx_ext.host.routes import DriverPort, trace_routes
+from qonnx_ext.host.routes import routes_of
 from tests.helpers.builder import QONNX, Graph, along, ints
 from tests.helpers.checks import ROUNDING_MODES, convert, run, samples
 from tests.helpers.following import follow
+from tests.host.parents import program_of
 
 PER_CHANNEL = along([0.5, 0.03, 0.31], 1, 4)
 
 
 def traced(model):
-    graph, constants = open_model(model).graph, Constants()
-    hardware = next(node for node in graph if node.op_type == "Neg")
-    ports = [DriverPort(0, is_input, "INT8", shape_of(hardware.outputs[0]), 1) for is_input in (True, False)]
-    names = {value: value.name for value in (*graph.inputs, *graph.outputs)}
-    return trace_routes(hardware, ports, names, constants), constants.arrays
+    program = program_of(model)
+    return routes_of(program), program.names.constants
 
 
 def quantized_input(*quantizer, **options):
