@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import json
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.building import folder as files
@@ -30,6 +29,9 @@ from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
 from qonnx_ext.finn.toolchain import needs_vivado
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import load_model, save_model, write_atomically
+from qonnx_ext.host.check import verify_host
+from qonnx_ext.host.files import host_files
+from qonnx_ext.host.program import HostProgram
 from qonnx_ext.report.forecast import forecast_of_built, outline
 from qonnx_ext.report.outcome import Goal, Outcome, read_hardware
 from qonnx_ext.report.page import render_page
@@ -139,6 +141,8 @@ class Build:
                     result = step(model, cfg)
                 if name == ESTIMATE_STEP:
                     self._report()
+                if name == "step_deployment_package":
+                    self._deploy_host()
             except BaseException as error:
                 self._error = name, error
                 raise
@@ -168,11 +172,6 @@ class Build:
             return
         assert outcome.goal is not None
         outcome.hardware = read_hardware(folder, self._folded, outcome.forecast, outcome.goal)
-        if outcome.hardware.constants:
-            buffer = io.BytesIO()
-            arrays: dict[str, Any] = outcome.hardware.constants
-            np.savez(buffer, **arrays)
-            write_atomically(folder / build_folder.HOST_CONSTANTS, buffer.getvalue())
         self.progress("Verifying against your model")
         built = load_step(folder)
         outcome.verification = self._verifier.verify(self.model, built)
@@ -180,8 +179,30 @@ class Build:
             outcome.is_approximate = bool(json.loads((folder / build_folder.APPROXIMATION).read_bytes())["layers"])
         if outcome.verification.problems and not outcome.is_approximate:
             raise _Stop("The hardware does not compute what your model does.")
+        self._write_host(outcome.hardware.program, built)
         if self._needs_vivado:  # the user can read the page during the hours to come
             self._write_page()
+
+    def _write_host(self, program: HostProgram, built: ModelWrapper) -> None:
+        """Write host.py and run it, as the last verification. A wrong one does not stay."""
+        outcome, folder = self._outcome, self.folder.path
+        for name, data in host_files(program).items():
+            write_atomically(folder / name, data)
+        if program.obstacle is not None:
+            outcome.warnings.append(f"there is no {build_folder.HOST_CODE}, since {program.obstacle}")
+            return
+        outcome.host_verification = report = verify_host(folder, program, built)
+        if report.problems:
+            (folder / build_folder.HOST_CODE).unlink()
+            raise _Stop(f"{report.problems[0]}. That is a bug in qonnx_ext; please report it.")
+        if report.unverified:
+            outcome.warnings.append(f"{build_folder.HOST_CODE} is not verified: {report.unverified}")
+
+    def _deploy_host(self) -> None:
+        """Put host.py beside the driver, if FINN has made a deployment package."""
+        driver = self.folder.path / build_folder.DEPLOYMENT / "driver"
+        for name in self.folder.find(build_folder.HOST_FILES) if driver.is_dir() else ():
+            shutil.copyfile(self.folder.path / name, driver / name)
 
     def _catch_up(self) -> None:
         """For a `start_step`: take what the earlier steps have left into the report, also after a move."""

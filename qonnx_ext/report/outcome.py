@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.finn.boards import Fpga
@@ -15,8 +14,8 @@ from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.hardware.design import Design
-from qonnx_ext.host.recipes import Constants
-from qonnx_ext.host.routes import Route, read_ports, trace_routes
+from qonnx_ext.host.program import HostProgram, read_ports
+from qonnx_ext.host.routes import Route, routes_of
 from qonnx_ext.report.estimates import Estimates, estimate
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
@@ -47,7 +46,7 @@ class Hardware:
     estimates: Estimates
     host: list[HostNode]
     routes: list[Route]
-    constants: dict[str, np.ndarray]  # those that the routes' recipes name
+    program: HostProgram
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -61,18 +60,14 @@ class Hardware:
 def read_hardware(folder: Path, final: ModelWrapper, found: Forecast, goal: Goal) -> Hardware:
     """Read a build. `final` is the folded partition on which FINN has reported."""
     partition = load_model(folder / build_folder.PARTITION)
-    parent = open_model(load_model(folder / build_folder.PARENT_MODEL)).graph
-    partition_node = next(node for node in parent if node.op_type == "StreamingDataflowPartition")
-
-    # The steps rename the user's inputs and outputs, but keep their order.
-    users_names = dict(zip(parent.outputs, found.outputs)) | dict(zip(parent.inputs, found.inputs))
-
-    constants = Constants()
+    parent = load_model(folder / build_folder.PARENT_MODEL)
+    partition_node = next(node for node in open_model(parent).graph if node.op_type == "StreamingDataflowPartition")
+    program = HostProgram(parent, read_ports(final, partition), found.inputs, found.outputs)
     return Hardware(
         estimates=estimate(Design.of(open_model(final).graph), partition, folder, goal.clock_ns),
         host=host_nodes(partition_node, found.host_layers),
-        routes=trace_routes(partition_node, read_ports(final, partition), users_names, constants),
-        constants=constants.arrays,
+        routes=routes_of(program),
+        program=program,
     )
 
 
@@ -88,6 +83,7 @@ class Outcome:
     failure: str | None = None
     step_verifications: dict[str, Report] = field(default_factory=dict)
     verification: Report | None = None  # of the partitioned model against the user's
+    host_verification: Report | None = None  # of host.py against the partitioned model
     is_approximate: bool = False  # whether it is meant to differ
     products: list[str] = field(default_factory=list)  # the subfolders that Vivado's steps have filled
 
@@ -154,6 +150,8 @@ class Outcome:
         results = {f"{step} against its input": _lines_of(report) for step, report in self.step_verifications.items()}
         if self.verification is not None:
             results["the hardware and the host's nodes against your model"] = self.verdict
+        if self.host_verification is not None:
+            results["host.py around the hardware's layers"] = _lines_of(self.host_verification)
         return results
 
     def to_dict(self) -> dict[str, Any]:
@@ -173,6 +171,7 @@ class Outcome:
             **(self.hardware.to_dict() if self.hardware else dict.fromkeys(("estimates", "host", "inputs", "outputs"))),
             "approximate": self.is_approximate,
             "verification": None if self.verification is None else self.verification.to_dict(),
+            "host_verification": None if self.host_verification is None else self.host_verification.to_dict(),
             "step_verifications": {step: report.to_dict() for step, report in self.step_verifications.items()},
             "warnings": self.warnings,
             "notes": self.notes,

@@ -58,6 +58,8 @@ def _ending(outcome: Outcome, goal: Goal, folder: Path, command: str) -> list[st
     """Say where the results are and, as the last line, give the command that goes on from here."""
     page = str(folder / build_folder.PAGE)
     lines = [f"The whole report is {page!r}, and FINN's log is {build_folder.FINN_LOG} beside it."]
+    if outcome.failure is None and outcome.hardware and outcome.hardware.program.obstacle is None:
+        lines.append(wording.ON_HOST_CODE)
     if build_folder.STITCHED_IP in outcome.products:
         lines.append(f"The IP block is in {str(folder / build_folder.STITCHED_IP)!r}.")
     if build_folder.DEPLOYMENT in outcome.products:

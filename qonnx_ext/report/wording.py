@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from qonnx_ext.report.outcome import Hardware
 
 ADVICE_ON_SIZE = "Try a lower --fps, --approximate, fewer bits, or a larger part."
+ON_HOST_CODE = (
+    f"On the board, {build_folder.HOST_CODE} does all of the host's part: host.run(accelerator.execute, samples)."
+)
 
 
 def frame_rate(fps: float) -> str:
@@ -28,5 +31,5 @@ def counted(names: Iterable[str]) -> str:
 
 
 def recipe_premise(hardware: Hardware) -> str:
-    constants = f' and c = np.load("{build_folder.HOST_CONSTANTS}")' if hardware.constants else ""
+    constants = f' and c = np.load("{build_folder.HOST_CONSTANTS}")' if hardware.program.names.constants else ""
     return f"with x in float32{constants}"
