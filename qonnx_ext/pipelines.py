@@ -24,7 +24,10 @@ from qonnx_ext.lowering.bipolar import annotate_doubled_counts, encode_bipolar_s
 from qonnx_ext.lowering.decomposition import decompose_convolutions
 from qonnx_ext.lowering.stuck_channels import fold_stuck_channels
 from qonnx_ext.ops.inference import infer, require_known_operators
+from qonnx_ext.ops.qdq import is_qdq
+from qonnx_ext.ops.quantizers import is_qonnx_quantizer
 from qonnx_ext.passes.cleanup.constants import compute_constant_quantizers, fold_constants, require_few_copies
+from qonnx_ext.passes.cleanup.float_types import compute_in_float32
 from qonnx_ext.passes.cleanup.fold_transposes import fold_reshapes, fold_transposes
 from qonnx_ext.passes.cleanup.identities import remove_identities
 from qonnx_ext.passes.cleanup.input_shapes import InputSize, fix_input_shapes
@@ -35,6 +38,7 @@ from qonnx_ext.passes.convert.interpolation import convert_interpolations
 from qonnx_ext.passes.convert.truncating_pools import convert_truncating_pools
 from qonnx_ext.passes.convert.weights import extract_conv_biases, fold_weights
 from qonnx_ext.passes.formats.channels_last import import_channels_last
+from qonnx_ext.passes.formats.einsum import import_einsums
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
 from qonnx_ext.passes.formats.qoperators import import_qoperators
 from qonnx_ext.passes.formats.repeats import import_repeated_pixels
@@ -55,6 +59,8 @@ _MAX_SIMPLIFICATIONS = 6
 def infer_static_shapes(editor: Editor, input_size: InputSize = None) -> None:
     """Give the inputs static shapes, and infer those of all other tensors."""
     require_known_operators(editor)
+    if any(is_qonnx_quantizer(node) or is_qdq(node) for node in editor.graph):
+        compute_in_float32(editor)
     infer(editor, fix_input_shapes(editor, input_size))
     require_few_copies(editor)
 
@@ -84,8 +90,8 @@ def clean(
 def import_formats(editor: Editor) -> None:
     """Turn what other tools write for quantizers and layers into Quant, Q/DQ and float operators."""
     nodes = list(editor.graph)
-    run(editor, import_qoperators, import_channels_last, import_spelled_quantizers, import_weight_grids)
-    run(editor, import_repeated_pixels)
+    run(editor, import_qoperators, import_channels_last, import_einsums)
+    run(editor, import_spelled_quantizers, import_weight_grids, import_repeated_pixels)
     if nodes != list(editor.graph):
         editor.facts = Fact.NONE  # inference has yet to check the operands of the new nodes
         make_static(editor)

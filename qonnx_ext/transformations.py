@@ -13,13 +13,14 @@ from qonnx.transformation.base import Transformation
 from qonnx_ext import pipelines
 from qonnx_ext.graph.files import PathLike, load_model, output_path, require_no_weights_file, save_model
 from qonnx_ext.ops.inference import infer
+from qonnx_ext.passes.cleanup.float_types import compute_in_float32
 from qonnx_ext.passes.cleanup.fold_transposes import fold_transposes
 from qonnx_ext.passes.cleanup.identities import remove_identities
-from qonnx_ext.passes.cleanup.input_quantizers import InputGrid, quantize_input
 from qonnx_ext.passes.cleanup.input_shapes import InputSize
 from qonnx_ext.passes.cleanup.outputs import keep_outputs, remove_constant_outputs
 from qonnx_ext.passes.cleanup.quant_nodes import normalize_quant_parameters, remove_redundant_quantizers
 from qonnx_ext.passes.convert.activations import QuantFilter
+from qonnx_ext.passes.convert.added_quantizers import InputGrid, quantize_input, quantize_weights, weight_levels
 from qonnx_ext.passes.convert.weights import fold_weights
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant, pair_up_qdq
 from qonnx_ext.passes.streamline.propagate_scales import propagate_scales
@@ -86,14 +87,32 @@ class KeepOutputs(_Passes):
 class QuantizeInput(_Passes):
     """Put a quantizer on an input that holds `(level - zero_point) * scale`, with levels of this QONNX datatype.
 
-    For 8-bit pixels over 255, that is `QuantizeInput("UINT8", 1 / 255)`. Of several inputs, `name` picks one.
+    For 8-bit pixels over 255, that is `QuantizeInput("UINT8", 1 / 255)`. If they were then normalized, give the
+    `mean` and `deviation` of each channel. An input of integers, such as token ids, takes only the datatype.
+    Of several inputs, `name` picks one.
     """
 
     def __init__(
-        self, datatype: str | BaseDataType, scale: ArrayLike = 1, zero_point: ArrayLike = 0, name: str | None = None
+        self,
+        datatype: str | BaseDataType,
+        scale: ArrayLike = 1,
+        zero_point: ArrayLike = 0,
+        name: str | None = None,
+        mean: ArrayLike = 0,
+        deviation: ArrayLike = 1,
     ) -> None:
-        grid = InputGrid.checked(datatype, scale, zero_point)
+        grid = InputGrid.checked(datatype, scale, zero_point, mean, deviation)
         self._passes = (partial(quantize_input, grid=grid, name=name), infer)
+
+
+class QuantizeWeights(_Passes):
+    """Round the float weights that are left to this signed QONNX datatype, with one scale for each output channel.
+
+    That changes the results, so check the accuracy. Weights that are quantized already stay as they are.
+    """
+
+    def __init__(self, datatype: str | BaseDataType = "INT8") -> None:
+        self._passes = (compute_in_float32, infer, partial(quantize_weights, levels=weight_levels(datatype)))
 
 
 class ConvertQONNXtoFINN(_Passes):

@@ -154,6 +154,9 @@ class Editor:
             return value
         return self.add("Reshape", [value, self.constant(shape, np.int64)], shape)
 
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self.add("Cast", [value], dtype=dtype, to=dtype.value)
+
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         return self.add("Transpose", [value], tuple(shape_of(value)[axis] for axis in perm), perm=list(perm))
 
@@ -165,15 +168,18 @@ class Editor:
         for reader, position in old.uses():
             reader.replace_input_with(position, new)
         if old.is_graph_output():
-            if not self.can_be_output(new):
-                new = self.add("Identity", [new])
-            self.graph.outputs[self.graph.outputs.index(old)] = new
-            new.doc_string = old.doc_string
-            self._take_name(old, new)
+            new = new if self.can_be_output(new) else self.add("Identity", [new])
+            self.replace_output(old, new)
         elif new in self._newly_named:
             self._take_name(old, new)
         for key, entry in annotations_of(old).items():
             annotations_of(new).setdefault(key, entry)
+
+    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """Put a value in the place of a graph output, under its name. Nodes go on reading the old one."""
+        self.graph.outputs[self.graph.outputs.index(old)] = new
+        new.doc_string = old.doc_string
+        self._take_name(old, new)
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
         self._mark_edited()

@@ -2,16 +2,49 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.values import attribute, input_of, shape_of
+from qonnx_ext.graph.values import attribute, inner_nodes, input_of, inputs_of, is_finn_layer, shape_of
 from qonnx_ext.ops.arrays import along, shrink
 from qonnx_ext.ops.ranges import Range, weighted_sum_range
 from qonnx_ext.ops.traits import Trait, operators
 
 LAYERS = operators(Trait.LAYER)
 LAYERS_AND_GEMM = (*LAYERS, "Gemm")  # in a model as exported; conversion turns Gemm into MatMul
+
+
+# By name, since ONNX and onnxruntime keep adding fused and quantized variants, such as QLinearConv and MatMulNBits.
+_WEIGHTED_NAMES = re.compile("Conv(?!ert)|MatMul|Gemm|Attention|LSTM|GRU|RNN|MoE|EmbedLayer|GatherBlock|^Linear|^SVM")
+
+
+def has_matrix_product(node: ir.Node) -> bool:
+    """Tell whether the node has weights or multiplies matrices, in any format, also in its bodies.
+
+    FINN's hardware layers and a plain Gather from a table do not count.
+    """
+    if node.op_type == "Einsum":
+        return len(node.inputs) > 1
+    is_named_so = _WEIGHTED_NAMES.search(node.op_type) is not None and not is_finn_layer(node)
+    return is_named_so or any(map(has_matrix_product, inner_nodes(node)))
+
+
+def einsum_labels(node: ir.Node) -> tuple[str, str, str] | None:
+    """Return one label for each axis of an Einsum's two operands and of its result, or None for other Einsums."""
+    operands, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms, shapes = operands.split(","), [value.shape for value in inputs_of(node)]
+    if len(terms) != 2 or len(shapes) != 2 or None in shapes:
+        return None
+    if not arrow:  # the result has the labels that stand once, in alphabetical order
+        result = "..." + "".join(sorted(label for label in operands if label.isalpha() and operands.count(label) == 1))
+    # Digits label the axes that "..." stands for, counted from the last.
+    counts = [len(shape or ()) - len(term.replace("...", "")) for term, shape in zip(terms, shapes)]
+    left, right, result = (
+        term.replace("...", "9876543210"[10 - count :]) for term, count in zip((*terms, result), (*counts, max(counts)))
+    )
+    return left, right, result
 
 
 class Layer:

@@ -36,7 +36,7 @@ from qonnx_ext.ops.traits import Trait, has_trait
 TensorInfo = tuple[ir.TypeProtocol | None, ir.Shape | None]
 
 _UNKNOWN: TensorInfo = (None, None)
-_SHAPE_DATA_ELEMENTS = 64  # larger constants are weights, which no shape depends on
+_SHAPE_DATA_ELEMENTS = 64  # no shape depends on larger tensors of floats
 
 
 def is_known_operator(node: ir.Node) -> bool:
@@ -216,7 +216,10 @@ def _cache_key(node: ir.Node) -> object | None:
 
 
 def _may_decide_a_shape(value: ir.Value) -> bool:
-    return is_constant(value) and math.prod(static_shape(value) or ()) <= _SHAPE_DATA_ELEMENTS
+    """Tell whether this is a small constant or a list of integers, such as the sizes of a Split's many parts."""
+    shape = static_shape(value) or ()
+    is_list = len(shape) == 1 and value.dtype == ir.DataType.INT64
+    return is_constant(value) and (is_list or math.prod(shape) <= _SHAPE_DATA_ELEMENTS)
 
 
 def _tensor_proto(value: ir.Value) -> onnx.TensorProto:

@@ -25,7 +25,7 @@ def pair_up_qdq(editor: Editor) -> None:
 
     def replace_by_floats(levels: ir.Value, floats: ir.Value) -> None:
         assert levels.dtype is not None
-        cast = editor.add("Cast", [floats], dtype=levels.dtype, to=levels.dtype.value)
+        cast = editor.cast(floats, levels.dtype)
         editor.replace(levels, cast)
         as_floats[cast] = floats
 
@@ -38,7 +38,7 @@ def pair_up_qdq(editor: Editor) -> None:
                 quantizer = read_quantizer(node)
                 is_whole_quantizer = is_constant(quantizer.source) or quantizer.source.dtype == ir.DataType.FLOAT
                 if input_of(node) in as_floats or not is_whole_quantizer:
-                    floats = as_floats.get(input_of(node)) or _cast_to_float(editor, input_of(node))
+                    floats = as_floats.get(input_of(node)) or editor.cast(input_of(node), ir.DataType.FLOAT)
                     steps = ("Add", -quantizer.zero_point), ("Mul", quantizer.scale)
                     editor.replace(output, editor.add_arithmetic(floats, *steps))
             elif not is_qdq(node):
@@ -49,10 +49,6 @@ def pair_up_qdq(editor: Editor) -> None:
                 inputs = [editor.copy(node, node.inputs)[0], editor.constant(1)]
                 floats = editor.add("DequantizeLinear", inputs, dtype=ir.DataType.FLOAT, domain=node.domain)
                 replace_by_floats(output, floats)
-
-
-def _cast_to_float(editor: Editor, levels: ir.Value) -> ir.Value:
-    return editor.add("Cast", [levels], dtype=ir.DataType.FLOAT, to=ir.DataType.FLOAT.value)
 
 
 def _is_quantized_lookup(node: ir.Node) -> bool:
@@ -79,7 +75,7 @@ def _on_floats(editor: Editor, node: ir.Node, as_floats: dict[ir.Value, ir.Value
             inputs[position] = as_floats[value]
         elif value is not None and value.dtype == dtype:  # indices and sizes have wider types
             data = constant_of(value)
-            inputs[position] = _cast_to_float(editor, value) if data is None else editor.constant(data)
+            inputs[position] = editor.cast(value, ir.DataType.FLOAT) if data is None else editor.constant(data)
     return editor.copy(node, inputs, dtype=ir.DataType.FLOAT)
 
 

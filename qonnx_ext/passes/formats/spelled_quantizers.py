@@ -133,14 +133,18 @@ def import_weight_grids(editor: Editor) -> None:
 
 def import_weight_grid(editor: Editor, node: ir.Node) -> bool:
     """Do that for one layer. Returns whether its weights lie on a grid."""
-    weights = None if node.domain else constant_of(input_of(node, 1))
-    if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not np.isfinite(weights).all():
-        return False
-    scale = None if is_whole(weights) else _scale_of_grid(weights, _output_axis(node))
-    if scale is not None:
+    if (scale := weight_grid(node)) is not None:
         editor.cursor = node
-        editor.set_input(node, 1, add_weights(editor, np.rint(weights / scale), scale))
+        editor.set_input(node, 1, add_weights(editor, np.rint(data_of(input_of(node, 1)) / scale), scale))
     return scale is not None
+
+
+def weight_grid(node: ir.Node) -> np.ndarray | None:
+    """Return the scale of a layer whose float weights lie on a grid, and are not whole numbers already."""
+    weights = constant_of(input_of(node, 1)) if is_op(node, *LAYERS_AND_GEMM) else None
+    if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not np.isfinite(weights).all():
+        return None
+    return None if is_whole(weights) else _scale_of_grid(weights, _output_axis(node))
 
 
 def _output_axis(node: ir.Node) -> int:

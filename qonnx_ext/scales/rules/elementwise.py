@@ -14,7 +14,7 @@ from qonnx_ext.ops import elementwise as ops
 from qonnx_ext.ops.arrays import along, shrink
 from qonnx_ext.ops.ranges import Range, declared_range, element_range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.form import MAX_STEPS, Expression, Form
+from qonnx_ext.scales.form import MAX_STEPS, Expression, Form, NoRule
 from qonnx_ext.scales.ratios import whole_quotient
 from qonnx_ext.scales.rules import joins
 
@@ -53,6 +53,8 @@ def cast(analysis: Analysis, node: ir.Node) -> list[Form]:
     source, output = input_of(node), node.outputs[0]
     form = analysis.form(source)
     source_range, target_range = element_range(source), element_range(output)
+    if source_range is not None and source.is_graph_input():
+        source_range = declared_range(source) or source_range
     if output.dtype == ir.DataType.FLOAT and (form.range is not None or source.dtype == output.dtype):
         return [replace(form, distance=None)]
     if output.dtype == ir.DataType.FLOAT and source_range is not None:
@@ -64,7 +66,7 @@ def cast(analysis: Analysis, node: ir.Node) -> list[Form]:
             values = form.range * Range.between(scale, scale) + Range.between(bias, bias)
             if target_range.min <= values.min and values.max <= target_range.max and values.is_exact_in_float32:
                 return [replace(form, distance=None)]
-    raise Refusal("it may change values", Cause.NOT_FLOAT32)
+    raise (Refusal if target_range else NoRule)("it may change values", Cause.NOT_FLOAT32)
 
 
 def _constant(analysis: Analysis, value: ir.Value) -> np.ndarray:

@@ -240,3 +240,10 @@ def test_the_batch_option_of_qonnx_0_3_works_after_install():
     with qonnx_ext.install():
         result = stock.cleanup_model(merge_batch_and_time("N"), override_batchsize=2)
     assert_same_function(merge_batch_and_time(2), result)
+
+
+def test_a_split_into_many_parts_keeps_its_shapes():
+    g = Graph()
+    parts = g.op("Split", g.input(1, 81), ints(2, *[1] * 79), axis=1, outputs=80)
+    result = cleanup_model(g.model(g.op("Neg", g.op("Concat", *parts[::-1], axis=1)), inner_shapes=False))
+    assert result.get_tensor_shape("Concat_0_out0") == [1, 81]
