@@ -18,6 +18,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.values import all_values, annotations_of, shared_shape
 
 _LARGE_TENSOR_ELEMENTS = 4096
+_MAP_TYPES_KEY = "qonnx_ext.map_types"  # onnx_ir has no maps, so the type of a ZipMap's output is kept beside the graph
 
 
 def read_proto(proto: onnx.ModelProto, order: Sequence[int]) -> ir.Model:
@@ -31,15 +32,17 @@ def read_proto(proto: onnx.ModelProto, order: Sequence[int]) -> ir.Model:
     # onnx_ir gets only the nodes, and takes the initializers for graph inputs without a type.
     skeleton = _copy_without(proto, "graph")
     skeleton.graph.CopyFrom(
-        _copy_without(source, "node", "input", "initializer", "value_info", "quantization_annotation")
+        _copy_without(source, "node", "input", "output", "initializer", "value_info", "quantization_annotation")
     )
     skeleton.graph.node.extend(source.node[index] for index in order)
     skeleton.graph.input.extend([*inputs, *(onnx.ValueInfoProto(name=name) for name in constants)])
+    map_types = {value.name: value.type for value in source.output if _holds_maps(value.type)}
+    skeleton.graph.output.extend(onnx.ValueInfoProto(name=v.name) if v.name in map_types else v for v in source.output)
     try:
         model = ir.serde.deserialize_model(skeleton)
     except ir.serde.SerdeError as error:
         raise ModelError(f"the model is malformed: {root_cause(error)}") from error
-    graph = model.graph
+    graph, model.meta[_MAP_TYPES_KEY] = model.graph, map_types
     declared = list(graph.inputs)
     graph.inputs.clear()
     graph.inputs.extend(declared[: len(inputs)])
@@ -76,6 +79,9 @@ def write_proto(model: ir.Model) -> onnx.ModelProto:
     model.graph, target = graph, proto.graph
     target.input.extend(map(ir.serde.serialize_value, graph.inputs))
     target.output.extend(map(ir.serde.serialize_value, graph.outputs))
+    for output in target.output:
+        if output.name in model.meta.get(_MAP_TYPES_KEY, {}):
+            output.type.CopyFrom(model.meta[_MAP_TYPES_KEY][output.name])
     for node in graph:
         ir.serde.serialize_node_into(target.node.add(), node)
     for name, value in graph.initializers.items():
@@ -119,6 +125,10 @@ def type_proto(value: ir.Value) -> onnx.TypeProto:
 
 def root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
+def _holds_maps(kind: onnx.TypeProto) -> bool:
+    return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
 
 
 def _copy_without(message: Any, *names: str) -> Any:

@@ -106,7 +106,7 @@ def _compute_if_constant(node: ir.Node, budget: int) -> int:
         if budget < 0:
             raise ModelError(f"{describe(node)} grows the constants past {limits.MAX_FOLDED_ELEMENTS} elements")
         for value, data in zip(node.outputs, _compute(node)):
-            if isinstance(data, np.ndarray) and data.dtype.kind != "O":
+            if value.name and isinstance(data, np.ndarray):  # an omitted output has no name
                 value.const_value, value.shape = ir.Tensor(data), ir.Shape(data.shape)
     return budget
 
@@ -134,6 +134,8 @@ def _is_computable(node: ir.Node) -> bool:
     if has_trait(node, Trait.READS_SHAPE):
         return static_shape(input_of(node)) is not None
     if not all(map(is_constant, inputs_of(node))) or is_qdq(node) or is_random(node):
+        return False
+    if any(value.dtype == ir.DataType.STRING for value in (*inputs_of(node), *node.outputs)):
         return False
     return is_known_operator(node) and not inner_nodes(node)
 

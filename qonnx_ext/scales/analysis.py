@@ -39,7 +39,7 @@ class Analysis(IntegerGraph):
         """Apply the node's rule. Where there is none, or it refuses, the outputs start afresh as floats."""
         try:
             shapes = [static_shape(value) for value in (*inputs_of(node), *node.outputs) if not is_constant(value)]
-            if any(shape is None or 0 in shape for shape in shapes):
+            if any(shape is None or 0 in shape for shape in shapes) and node.op_type != "ZipMap":  # which has none
                 raise Refusal("its shapes are empty or not static", Cause.NOT_STATIC)
             if is_op(node, "FloatQuant"):
                 raise NoRule("it quantizes to a minifloat", Cause.MINIFLOAT)

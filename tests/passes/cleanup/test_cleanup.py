@@ -1,6 +1,7 @@
 import inspect
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 from qonnx.core.modelwrapper import ModelWrapper
@@ -247,3 +248,31 @@ def test_a_split_into_many_parts_keeps_its_shapes():
     parts = g.op("Split", g.input(1, 81), ints(2, *[1] * 79), axis=1, outputs=80)
     result = cleanup_model(g.model(g.op("Neg", g.op("Concat", *parts[::-1], axis=1)), inner_shapes=False))
     assert result.get_tensor_shape("Concat_0_out0") == [1, 81]
+
+
+def test_a_constant_node_with_an_omitted_output_is_folded():
+    g = Graph()
+    _, last = g.op("RNN", g.normal(3, 1, 2), g.normal(1, 4, 2), g.normal(1, 4, 4), hidden_size=4, outputs=2)
+    output = g.op("Add", g.input(1, 1, 4), last)
+    whole = g.model(output)
+    g.nodes[0].output[0] = ""
+    assert op_types(assert_same_function(whole, cleanup_model(g.model(output, inner_shapes=False)))) == ["Add"]
+
+
+def test_string_constants_pass_through():
+    g = Graph()
+    labels = g.op("Reshape", np.array(["cat", "dog"], object), ints(2, 1))
+    outputs = [g.op("Gather", labels, g.op("ArgMax", g.input(2))), g.op("Concat", labels, labels, axis=1)]
+    assert op_types(streamline(g.model(*outputs))).count("Concat") == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_trailing_zipmap_keeps_its_type():
+    g = Graph()
+    scores = g.dense(g.quant(g.input(1, 4)), 2)
+    maps = g.op("Identity", g.op("ZipMap", scores, domain="ai.onnx.ml", classlabels_strings=["cat", "dog"]))
+    entry = onnx.helper.make_map_type_proto(onnx.TensorProto.STRING, onnx.helper.make_tensor_type_proto(1, []))
+    g.types[maps] = onnx.helper.make_sequence_type_proto(entry)
+    result = streamline(cleanup_model(g.model(maps, inner_shapes=False)))
+    assert op_types(result) == ["MultiThreshold", "MatMul", "Mul", "ZipMap"]
+    assert result.graph.output[0].type == g.types[maps]

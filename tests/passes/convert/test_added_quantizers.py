@@ -10,6 +10,7 @@ from qonnx_ext.cli import main
 from qonnx_ext.transformations import QuantizeWeights
 from tests.helpers.builder import Graph, along
 from tests.helpers.checks import assert_integer_only, assert_outputs, assert_same_function, op_types, run, streamline
+from tests.helpers.paths import MODELS
 
 
 @pytest.mark.parametrize(
@@ -171,6 +172,5 @@ def test_explain_takes_the_flag(tmp_path, capsys):
 
 @pytest.mark.parametrize("text", ["UINT8:1/0", "UINT8:", "UINT8:1:0:0", "UINT8:2**-8"])
 def test_a_malformed_flag(text, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["convert", "net.onnx", "--input-quant", text])
+    assert main(["convert", str(MODELS / "mlp.onnx"), "--input-quant", text]) == 2
     assert "as UINT8:1/255 is" in capsys.readouterr().err
