@@ -33,10 +33,10 @@ def rearrange(lowering: Lowering, node: ir.Node) -> None:
 def concat(lowering: Lowering, node: ir.Node) -> None:
     """Join the inputs as streams whose vectors run along the node's axis."""
     inputs, output = inputs_of(node), node.outputs[0]
-    for value in inputs:
-        integer_range(value)
     if any(map(is_constant, inputs)):
         raise Refusal("it joins a constant to a stream")
+    for value in inputs:
+        integer_range(value)
     if not any(value in lowering.views for value in inputs):
         raise Refusal("it reads no stream")
     axis = attribute(node, "axis") % len(shape_of(output))

@@ -180,9 +180,7 @@ def require_embedding(node: ir.Node, indices: ir.Value) -> None:
     if declared_range(table) is None or table.dtype != ir.DataType.FLOAT:
         raise Refusal("its table is not quantized", Cause.FLOAT_WEIGHTS)
     if bounds is None or bounds.min < 0:
-        wanted = Range.between(0, shape_of(table)[0] - 1).datatype
-        cause = f"FINN's table takes no negative indices, and its own are not annotated as {wanted}"
-        raise Refusal(cause, Cause.SIGNED_INDICES)
+        raise Refusal("FINN's table takes no negative indices, and its own may be negative", Cause.SIGNED_INDICES)
 
 
 def _grouped_weights(node: ir.Node) -> np.ndarray:

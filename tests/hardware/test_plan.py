@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import qonnx_ext
 from qonnx_ext import ModelError, pipelines
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.values import attribute, constant_of, datatype_of, inputs_of, is_finn_layer, set_attributes
@@ -21,7 +22,7 @@ from qonnx_ext.hardware.selection.obstacles import why_on_host
 from qonnx_ext.hardware.timing import timing_of
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import Range
-from qonnx_ext.targets import FINN_MAIN, FINN_PLUS, TARGETS, Options
+from qonnx_ext.targets import FINN_DEV, FINN_MAIN, FINN_PLUS, TARGETS, Options
 from tests.helpers import networks
 from tests.helpers.builder import Graph, ints
 from tests.helpers.checks import assert_same_function, lower, lower_streamlined, op_types, streamline
@@ -321,3 +322,31 @@ def test_each_node_on_the_host_says_why():
         "Mul": "it turns the hardware's integers into floats",
         "Sin": "FINN has no layer for it",
     }
+
+
+def assert_hardware_computes(model, editor, target=FINN_PLUS):
+    hold_to_constraints(editor, target)
+    assert qonnx_ext.verify(model, close_model(editor), samples=4).equivalent
+
+
+@pytest.mark.parametrize("target", [FINN_PLUS, FINN_DEV], ids=lambda target: target.name)
+@pytest.mark.parametrize("shape", [(1, 1031), (1, 2, 1031), (1, 2 * 1031), (1, 2053)])
+def test_vectors_that_no_simd_divides_are_padded(shape, target):
+    g = Graph()
+    model = g.model(g.dense(g.quant(g.input(*shape), 0.02, bits=8), 2))
+    editor = hardware(model, target=target)
+    assert shape[-1] < attribute(layers(editor)[-1], "MW") < shape[-1] + 32
+    assert_hardware_computes(model, editor, target)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (lambda g: g.quant(g.input(1, 1031), bits=8), "no folding suits"),
+        (lambda g: g.op("Flatten", networks.stem(g, 33, 33, channels=2)), "at most 1024 pixels"),
+    ],
+)
+def test_the_plan_refuses_what_finn_main_could_not_fold(source, cause):
+    g = Graph()
+    editor = open_model(streamline(g.model(g.dense(source(g), 2))))
+    assert cause in " ".join(map(str, pipelines.plan_for(editor, Options(FINN_MAIN)).refusals.values()))

@@ -13,8 +13,10 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import Shape, is_op, producer_of, values_read
+from qonnx_ext.graph.values import Shape, datatype_of, is_op, producer_of, values_read
+from qonnx_ext.hardware.folding import Unit
 from qonnx_ext.hardware.nodes import add_layer
+from qonnx_ext.hardware.record import read_layer
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.targets import MAX_INTEGER_BITS, TARGETS, Options
 
@@ -53,7 +55,7 @@ class Planner:
         return kind in self.target.layers
 
     def layer(self, kind: str, inputs: Sequence[ir.Value], shape: Shape, **attributes: Any) -> ir.Value:
-        """Add a layer and return its output, or refuse if the target lacks it."""
+        """Add a layer and return its output, or refuse if the target lacks it or no folding would work."""
         return self.layer_with_outputs(kind, inputs, [shape], **attributes)[0]
 
     def layer_with_outputs(
@@ -62,7 +64,12 @@ class Planner:
         if not self.has(kind):
             others = " and ".join(name for name, target in TARGETS.items() if kind in target.layers)
             raise Refusal(f"it needs the {kind} layer of {others}", Cause.NEWER_FINN)
-        return add_layer(self.editor, kind, inputs, shapes, **attributes)
+        outputs = add_layer(self.editor, kind, inputs, shapes, **attributes)
+        # It is judged as HLS, which is stricter. A user's file may ask for RTL, so then the build has the last word.
+        layer = read_layer(producer_of(outputs[0]), default_datatype=datatype_of(inputs[0]) or "INT2")
+        if not self.options.keeps_stock_layers and (why := Unit(layer).why_unfoldable(self.target)):
+            raise Refusal(f"no folding suits its {kind} layer, since {why}", Cause.TOO_WIDE)
+        return outputs
 
     def altered(
         self, layer: ir.Node, inputs: Sequence[ir.Value | None], shapes: Sequence[Shape] | None = None, **settings: Any

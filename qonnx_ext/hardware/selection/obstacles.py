@@ -11,15 +11,15 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import describe, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import is_op
+from qonnx_ext.graph.values import input_of, inputs_of, is_constant, is_op, produced_by, shape_of, static_shape
 from qonnx_ext.hardware.nodes import streams_of
 from qonnx_ext.hardware.selection.choice import Role
-from qonnx_ext.hardware.selection.placement import Place, places_as_built, upstream
+from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_built, upstream
 from qonnx_ext.hardware.selection.planning import Plan
-from qonnx_ext.hardware.selection.reasons import REASON_KEY, Reason, listed
+from qonnx_ext.hardware.selection.reasons import ADVICE, REASON_KEY, Reason, listed
 from qonnx_ext.lowering import REFUSAL_KEY
 from qonnx_ext.ops.layers import LAYERS_AND_GEMM
-from qonnx_ext.ops.movement import RESHAPES
+from qonnx_ext.ops.movement import MOVEMENTS, RESHAPES
 from qonnx_ext.ops.qoperators import QOPERATORS, dynamic_quantizer_of
 from qonnx_ext.ops.ranges import declared_range
 from qonnx_ext.scales.form import FloatInput
@@ -31,10 +31,22 @@ _UNPLANNED = "no step has made a hardware layer of it"
 
 
 def is_layer(node: ir.Node) -> bool:
-    """Tell whether a node multiplies by weights and sums, in any format."""
+    """Tell whether a node has weights or a matrix product, in any format. Such a node belongs in hardware."""
     quantized = QOPERATORS.get(node.op_type)
     is_quantized_layer = quantized is not None and quantized.op_type in LAYERS_AND_GEMM
-    return is_quantized_layer or is_op(node, *LAYERS_AND_GEMM, "XnorPopcountMatMul")
+    return is_quantized_layer or is_op(node, *LAYERS_AND_GEMM, "XnorPopcountMatMul") or _is_embedding(node)
+
+
+def _is_embedding(node: ir.Node) -> bool:
+    """Tell whether a node looks the model's input up in a table of weights. The table may have a quantizer."""
+    if not is_op(node, "Gather") or len(static_shape(input_of(node)) or ()) < 2:
+        return False
+    indices, table = input_of(node, 1), input_of(node)
+    while (producer := produced_by(indices, *MOVEMENTS, "Cast", "Quant", "MultiThreshold")) is not None:
+        indices = input_of(producer)
+    while indices.is_graph_input() and not is_constant(table) and (producer := table.producer()) and producer.inputs:
+        table = input_of(producer)
+    return indices.is_graph_input() and is_constant(table)
 
 
 def record_reasons(editor: Editor, plan: Plan) -> None:
@@ -79,7 +91,7 @@ def _ordinary_host_work(node: ir.Node, plan: Plan, is_before: bool) -> str:
 def _reasons(editor: Editor, plan: Plan) -> dict[ir.Node, Reason]:
     """Return a reason for each node that the user has to change."""
     blocking = plan.placed(Place.BLOCKING)
-    at_fault = blocking + [node for node in plan.placed(Place.HOST) if is_layer(node) or _is_embedding(node, plan)]
+    at_fault = blocking + [node for node in plan.placed(Place.HOST) if is_layer(node)]
     if not at_fault and not plan.placed(Place.HARDWARE):
         at_fault = list(plan.refusals)[:1]
     refusals = {node: plan.refusals[node] for node in at_fault if node in plan.refusals}
@@ -96,11 +108,20 @@ def _reasons(editor: Editor, plan: Plan) -> dict[ir.Node, Reason]:
     culprits = [node for node in refusals if not is_bystander(node)] or list(refusals)
     if set(blocking).isdisjoint(culprits):  # what blocks the build must not go unnamed
         culprits += [node for node in blocking if node in refusals]
-    return {node: _reason(node, refusals[node]) for node in culprits}
+    lacking_quantizers = _layers_on_float_activations(list(plan.places)) if culprits else set()
+    return {node: _reason(node, refusals[node], node in lacking_quantizers) for node in culprits}
 
 
-def _is_embedding(node: ir.Node, plan: Plan) -> bool:
-    return node in plan.refusals and plan.refusals[node].code is Cause.SIGNED_INDICES
+def _layers_on_float_activations(nodes: list[ir.Node]) -> set[ir.Node]:
+    """Return the layers for which a quantizer on the model's input is not enough.
+
+    Those read another layer without a quantizer between. If all but the first layers do, the first count too.
+    """
+    layers = set(filter(is_layer, nodes))
+    readers = {reader for layer in layers for value in layer.outputs for reader in value.consumers()}
+    non_quantizers = [node for node in nodes if not is_op(node, "MultiThreshold", "Quant")]
+    unquantized = layers & downstream(non_quantizers, readers.intersection(non_quantizers))
+    return layers if unquantized and unquantized == layers & downstream(nodes, readers) else unquantized
 
 
 def _causes_of_floats(editor: Editor, refusals: dict[ir.Node, Refusal]) -> dict[ir.Node, Refusal]:
@@ -127,11 +148,32 @@ def _says_more(cause: Refusal, own: Refusal, node: ir.Node) -> bool:
     return cause.code is not Cause.FLOAT_OPERATOR
 
 
-def _reason(node: ir.Node, refusal: Refusal) -> Reason:
-    if (quantizer := dynamic_quantizer_of(node)) is not None:
-        refusal = Refusal(f"{describe(quantizer)} finds a scale at run time", Cause.DYNAMIC_QUANTIZATION)
+def _reason(node: ir.Node, refusal: Refusal, is_on_float_activations: bool) -> Reason:
+    """Put a refusal into words, with the code whose advice helps this node."""
+    code, advice = refusal.code, ""
     cause = f"it reads floats, since {refusal}" if isinstance(refusal, FloatInput) else str(refusal)
-    return Reason(refusal.code, origin_of(node), node.op_type, cause)
+    if (quantizer := dynamic_quantizer_of(node)) is not None:
+        code, cause = Cause.DYNAMIC_QUANTIZATION, f"{describe(quantizer)} finds a scale at run time"
+    elif code is Cause.UNQUANTIZED_INPUT and is_on_float_activations:
+        code, cause = Cause.READS_FLOATS, "the activations between the layers are not quantized"
+    elif code is Cause.FLOAT_WEIGHTS and isinstance(refusal, FloatInput) and not _blames_weights(refusal):
+        code = Cause.READS_FLOATS
+    elif code is Cause.UNQUANTIZED_INPUT and _has_float_weights(node):
+        cause, advice = f"{cause}, and its weights are floats too", f"{ADVICE[code]} {ADVICE[Cause.FLOAT_WEIGHTS]}"
+    elif code is Cause.SIGNED_INDICES and _is_embedding(node):
+        bits = max((shape_of(input_of(node))[0] - 1).bit_length(), 2)
+        advice = f"Say that they are not: add --input-quant UINT{bits} (in Python, qonnx_ext.QuantizeInput)."
+    return Reason(code, origin_of(node), node.op_type, cause, advice)
+
+
+def _blames_weights(refusal: Refusal) -> bool:
+    """Tell whether floats begin at a layer's weights, and not at another constant."""
+    readers = refusal.tensor.consumers() if refusal.tensor else ()
+    return any(is_layer(node) for node in (refusal.node, *readers) if node)
+
+
+def _has_float_weights(node: ir.Node) -> bool:
+    return is_layer(node) and any(is_constant(value) and not declared_range(value) for value in inputs_of(node)[:2])
 
 
 @dataclass(frozen=True)
@@ -149,7 +191,7 @@ def describe_obstacles(model: ModelWrapper) -> Obstacles:
     if has_hardware and not at_fault:
         return Obstacles(False, "")
     reasons = list(filter(None, map(Reason.recorded_on, at_fault)))
-    reasons = reasons or [_reason(node, Refusal(_UNPLANNED)) for node in at_fault]
+    reasons = reasons or [_reason(node, Refusal(_UNPLANNED), False) for node in at_fault]
     headline = "these layers stay on the host:" if has_hardware else "no layer becomes hardware:"
     if blocking:
         headline = _BLOCKED

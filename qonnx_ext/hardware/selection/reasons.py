@@ -15,12 +15,13 @@ REASON_KEY = "qonnx_ext.reason"
 _WRAPPER = textwrap.TextWrapper(
     width=100, initial_indent=" " * 6, subsequent_indent=" " * 11, break_long_words=False, break_on_hyphens=False
 )
-_ADVICE = {
+ADVICE = {
     Cause.UNSUPPORTED: "Replace it by operators that FINN has layers for, or move it before the first or behind the "
     "last layer.",
     Cause.UNQUANTIZED_INPUT: "Say how the input is quantized: for 8-bit pixels over 255, add --input-quant UINT8:1/255 "
     "(in Python, qonnx_ext.QuantizeInput).",
-    Cause.FLOAT_WEIGHTS: "Quantize its weights, with one scale per tensor or per output channel.",
+    Cause.FLOAT_WEIGHTS: "Add --weight-quant INT8 (in Python, qonnx_ext.QuantizeWeights), and check the accuracy. Or "
+    "train it with weights that have one scale per tensor or per output channel.",
     Cause.FLOAT_OPERATOR: "Move that operator behind the last layer, or put a quantizer after it if FINN has a float "
     "layer for it.",
     Cause.NO_QUANTIZER_FOLLOWS: "Put a quantizer after that activation.",
@@ -34,11 +35,12 @@ _ADVICE = {
     Cause.NOT_FLOAT32: "Export the model in float32.",
     Cause.NOT_STATIC: "Export with static shapes, and with constant weights and scales.",
     Cause.DYNAMIC_QUANTIZATION: "Quantize the model statically, as onnxruntime.quantization.quantize_static does.",
-    Cause.READS_FLOATS: "Put a quantizer before it.",
+    Cause.READS_FLOATS: "Put a quantizer before it. To quantize a whole network, calibrate it with onnxruntime's "
+    "quantize_static, or train it with Brevitas.",
     Cause.BATCH: "Give it a batch size of 1: --input-shape 1, or cleanup_model(model, override_inpsize=1). "
     "`qonnx-ext build` does so by itself where the samples are independent.",
     Cause.INTERPOLATES: "Upsample by whole factors, nearest-neighbour or bilinear.",
-    Cause.SIGNED_INDICES: "Annotate the indices with that datatype, by model.set_tensor_datatype.",
+    Cause.SIGNED_INDICES: "Annotate the indices with an unsigned datatype, by model.set_tensor_datatype.",
     Cause.NEWER_FINN: "Use finn-plus, which has the most layers, or change the network here.",
 }
 
@@ -51,10 +53,11 @@ class Reason:
     node: str  # in the user's file
     op_type: str
     cause: str
+    own_advice: str = ""  # where that for the code would not do
 
     @property
     def advice(self) -> str:
-        return _ADVICE.get(self.code, _ADVICE[Cause.UNSUPPORTED])
+        return self.own_advice or ADVICE[self.code]
 
     def to_dict(self) -> dict[str, str]:
         named = {"node": self.node, "op_type": self.op_type, "code": self.code.value}
@@ -62,7 +65,7 @@ class Reason:
 
     @classmethod
     def from_dict(cls, fields: dict[str, str]) -> Reason:
-        return cls(Cause(fields["code"]), fields["node"], fields["op_type"], fields["reason"])
+        return cls(Cause(fields["code"]), fields["node"], fields["op_type"], fields["reason"], fields["advice"])
 
     def write_on(self, node: ir.Node) -> None:
         node.metadata_props[REASON_KEY] = json.dumps(self.to_dict())
@@ -75,12 +78,11 @@ class Reason:
 
 def listed(reasons: Sequence[Reason]) -> list[str]:
     """Return the lines that tell these reasons. Nodes with the same cause share an entry."""
-    groups: dict[tuple[Cause, str], list[Reason]] = {}
+    groups: dict[tuple[str, str], list[Reason]] = {}
     for reason in dict.fromkeys(reasons):
-        groups.setdefault((reason.code, reason.cause), []).append(reason)
+        groups.setdefault((reason.cause, reason.advice), []).append(reason)
     lines = []
-    for group in groups.values():
+    for (cause, advice), group in groups.items():
         lines += [f"  {reason.op_type} {reason.node!r}" for reason in group]
-        for label, text in (("why:", group[0].cause), ("fix:", group[0].advice)):
-            lines += _WRAPPER.wrap(f"{label} {text}")
+        lines += [*_WRAPPER.wrap(f"why: {cause}"), *_WRAPPER.wrap(f"fix: {advice}")]
     return lines

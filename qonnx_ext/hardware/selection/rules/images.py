@@ -29,7 +29,7 @@ def im2col(planner: Planner, node: ir.Node) -> Choice:
 
 def window_layers(planner: Planner, image: ir.Value, window: Window, is_depthwise: bool) -> ir.Value:
     """Add the padding, the crop and the ConvolutionInputGenerator that give a vector for each position of a window."""
-    image = _padded(planner, image, window.pads)
+    image = padding_layer(planner, image, window.pads)
     _, height, width, channels = shape_of(image)
     settings = zip((height, width), window.kernel, window.strides, window.dilations)
     rows, columns = (Axis(*setting).workable() for setting in settings)
@@ -110,7 +110,7 @@ def pad(planner: Planner, node: ir.Node) -> Choice:
     amounts, fill = constant_padding(node)
     if fill or amounts[:, [0, 3]].any() or (amounts < 0).any():
         raise Refusal("FINN pads only the pixels of an image, and only with zeros")
-    return Choice([_padded(planner, image, tuple(amounts[:, 1:3].reshape(-1).tolist()))], planner.role_for(image))
+    return Choice([padding_layer(planner, image, tuple(amounts[:, 1:3].reshape(-1).tolist()))], planner.role_for(image))
 
 
 def crop(planner: Planner, node: ir.Node) -> Choice:
@@ -171,7 +171,7 @@ def _image(node: ir.Node) -> ir.Value:
     return image
 
 
-def _padded(planner: Planner, image: ir.Value, pads: Shape) -> ir.Value:
+def padding_layer(planner: Planner, image: ir.Value, pads: Shape) -> ir.Value:
     if not any(pads):
         return image
     _, height, width, channels = shape_of(image)

@@ -10,11 +10,14 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import Shape, datatype_of, input_of, inputs_of, is_constant, shape_of
+from qonnx_ext.hardware.layers.matrix import MAX_HLS_FOLDS
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
-from qonnx_ext.hardware.selection.rules.images import pool_layer
+from qonnx_ext.hardware.selection.rules.images import padding_layer, pool_layer
 from qonnx_ext.lowering.products import depthwise_kernel, require_embedding, weight_matrix
 from qonnx_ext.ops.ranges import declared_bits, declared_range
 from qonnx_ext.targets import MAX_INTEGER_BITS, MAX_WORD_BITS, Fault
+
+_SIMD_HEADROOM = 8  # a padded width also has divisors up to so many times the least SIMD
 
 
 def matmul(planner: Planner, node: ir.Node) -> Choice:
@@ -28,7 +31,35 @@ def matmul(planner: Planner, node: ir.Node) -> Choice:
     if (kernel := depthwise_kernel(node)) is not None:
         return Choice([_depthwise(planner, node, kernel, matrix)], Role.CORE)
     is_xnor = node.op_type == "XnorPopcountMatMul"
-    return Choice([_mvau(planner, source, weights, shape_of(output), binaryXnorMode=int(is_xnor))], Role.CORE)
+    try:
+        result = _mvau(planner, source, weights, shape_of(output), binaryXnorMode=int(is_xnor))
+    except Refusal:  # no folding suits its width
+        has_no_zero = is_xnor or planner.integers(source).bipolar
+        if has_no_zero or Fault.CONVERTS_WITHIN_VECTORS in planner.target.faults:
+            raise
+        result = _mvau_of_padded_vectors(planner, node, matrix)
+    return Choice([result], Role.CORE)
+
+
+def _mvau_of_padded_vectors(planner: Planner, node: ir.Node, matrix: np.ndarray) -> ir.Value:
+    """Pad a width such as 1031, which no usable SIMD divides. Each vector becomes a row of an image for FMPadding."""
+    (source, weights), shape, width = inputs_of(node), shape_of(node.outputs[0]), len(matrix)
+    least_simd = math.ceil(width / MAX_HLS_FOLDS)
+    missing = -width % (_SIMD_HEADROOM * least_simd)
+    rows = (1, math.prod(shape[:-1]), width, 1)
+    if planner.has("Reshape"):
+        image = reshape_layer(planner, source, rows)
+    else:
+        image = selecting_mvau(planner, source, np.array([0]), rows)
+    # The added weights meet only zeros. Repeating the last ones keeps the datatype.
+    longer = planner.editor.constant(np.pad(matrix, ((0, missing), (0, 0)), "edge"), datatype=datatype_of(weights))
+    return _mvau(planner, padding_layer(planner, image, (0, 0, 0, missing)), longer, shape, binaryXnorMode=0)
+
+
+def reshape_layer(planner: Planner, source: ir.Value, shape: Shape) -> ir.Value:
+    if shape == shape_of(source):
+        return source
+    return planner.layer("Reshape", [source], shape, inp_shape=list(shape_of(source)), out_shape=list(shape))
 
 
 def selecting_mvau(planner: Planner, source: ir.Value, channels: np.ndarray, shape: Shape) -> ir.Value:

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import Shape, attribute, input_of, inputs_of, is_constant, produced_by, shape_of
+from qonnx_ext.hardware.layers.matrix import MAX_HLS_FOLDS
 from qonnx_ext.hardware.nodes import add_pass_through, kind_of
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.rules.images import window_layers
-from qonnx_ext.hardware.selection.rules.products import selecting_mvau
+from qonnx_ext.hardware.selection.rules.products import reshape_layer, selecting_mvau
 from qonnx_ext.lowering.images import NO_PADS
 from qonnx_ext.ops.movement import RESHAPES, permutation
 from qonnx_ext.ops.ranges import declared_range
@@ -27,7 +28,13 @@ def reshape(planner: Planner, node: ir.Node) -> Choice:
     source, output = input_of(node), node.outputs[0]
     role = planner.role_for(source, on_integers=Role.LINK)
     shape, before = shape_of(output), planner.layer_before(source)
-    if shape == shape_of(source) or planner.sole_reader(output, "MatMul", "XnorPopcountMatMul"):
+    if shape == shape_of(source):
+        return Choice([source], role)
+    if planner.sole_reader(output, "MatMul", "XnorPopcountMatMul"):
+        # On FINN main, the MVAU's SIMD must then divide the channels of the source.
+        has_few_channels = shape_of(source)[-1] * MAX_HLS_FOLDS < shape[-1] and not planner.options.keeps_stock_layers
+        if has_few_channels and Fault.CONVERTS_WITHIN_VECTORS in planner.target.faults:
+            raise Refusal(f"this FINN flattens at most {MAX_HLS_FOLDS} pixels for an HLS MVAU", Cause.NEWER_FINN)
         return Choice([source], role)
     if before is not None and kind_of(before) == "Shuffle":
         return Choice(planner.altered(before, before.inputs, [shape], out_shape=list(shape)), role)
@@ -39,13 +46,7 @@ def reshape(planner: Planner, node: ir.Node) -> Choice:
             return Choice([None], role)  # the Shuffle reads the source itself
         if declared_range(source) is not None and len(shape) > 1 and shape[-1] <= _MAX_COPIED_CHANNELS:
             return Choice([selecting_mvau(planner, source, np.arange(shape[-1]), shape)], role)
-    return Choice([_reshape_layer(planner, source, shape)], role)
-
-
-def _reshape_layer(planner: Planner, source: ir.Value, shape: Shape) -> ir.Value:
-    if shape == shape_of(source):
-        return source
-    return planner.layer("Reshape", [source], shape, inp_shape=list(shape_of(source)), out_shape=list(shape))
+    return Choice([reshape_layer(planner, source, shape)], role)
 
 
 def transpose(planner: Planner, node: ir.Node) -> Choice:
@@ -60,9 +61,9 @@ def transpose(planner: Planner, node: ir.Node) -> Choice:
     if blocks is not None and planner.has("Reshape") and not planner.options.keeps_stock_layers:
         # A dilated window takes every `second`th vector of a row. It buffers that row only, and folds over the vectors.
         rows, first, second, width = blocks
-        image = _reshape_layer(planner, source, (1, rows, first * second, width))
+        image = reshape_layer(planner, source, (1, rows, first * second, width))
         swapped = window_layers(planner, image, Window((1, first), (1, 1), (1, second), NO_PADS), is_depthwise=False)
-        return Choice([_reshape_layer(planner, swapped, shape)], role)
+        return Choice([reshape_layer(planner, swapped, shape)], role)
     shuffled = planner.layer(
         "Shuffle",
         [source],
@@ -92,10 +93,10 @@ def _swapped_blocks(shape: Shape, perm: list[int]) -> Shape | None:
 
 def concat(planner: Planner, node: ir.Node) -> Choice:
     inputs, shape = inputs_of(node), shape_of(node.outputs[0])
-    for value in inputs:
-        planner.integers(value)
     if any(map(is_constant, inputs)):
         raise Refusal("it joins a constant to a stream")
+    for value in inputs:
+        planner.integers(value)
     if attribute(node, "axis") % len(shape) != len(shape) - 1:
         raise Refusal("FINN joins streams along the last axis only")
     widths = [shape_of(value)[-1] for value in inputs]
