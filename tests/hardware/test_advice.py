@@ -7,8 +7,8 @@ import pytest
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 from qonnx.core.modelwrapper import ModelWrapper
 
-import qonnx_ext
 from qonnx_ext.report.forecast import forecast
+from qonnx_ext.transformations import QuantizeInput, QuantizeWeights
 from tests.helpers.builder import Graph
 from tests.helpers.checks import samples
 
@@ -22,9 +22,9 @@ def reasons_for(model):
 def with_options_of(advice, model):
     """Do what the options in this advice do."""
     for datatype, divisor in set(re.findall(r"--input-quant (\w+)(?::1/(\d+))?", advice)):
-        model = model.transform(qonnx_ext.QuantizeInput(datatype, 1 / int(divisor or 1)))
+        model = model.transform(QuantizeInput(datatype, 1 / int(divisor or 1)))
     for datatype in set(re.findall(r"--weight-quant (\w+)", advice)):
-        model = model.transform(qonnx_ext.QuantizeWeights(datatype))
+        model = model.transform(QuantizeWeights(datatype))
     return model
 
 
@@ -40,7 +40,22 @@ def token_ids(g):
     return g.dense(g.op("Gather", g.weights(100, 4), g.input(1, 3, dtype=np.int64)), 2)
 
 
-@pytest.mark.parametrize("make", [unquantized_input, one_layer_on_floats])
+def float_ends(g):
+    hidden = g.act(g.dense(g.act(g.op("MatMul", g.input(1, 4), g.normal(4, 4))), 4))
+    return g.op("MatMul", hidden, g.normal(4, 2))
+
+
+def one_float_layer(g):
+    return g.op("Conv", g.input(1, 2, 4, 4), g.normal(3, 2, 3, 3))
+
+
+def float_table(g):
+    return g.dense(g.quant(g.op("Gather", g.normal(16, 4), g.input(1, 3, dtype=np.int64, datatype="UINT4"))), 2)
+
+
+@pytest.mark.parametrize(
+    "make", [unquantized_input, one_layer_on_floats, token_ids, float_ends, one_float_layer, float_table]
+)
 def test_the_options_that_the_advice_names_make_the_model_build(make):
     g = Graph()
     model = g.model(make(g))
@@ -93,3 +108,19 @@ def test_a_concat_with_a_constant_is_told_to_move_and_then_builds(is_quantized):
     (reason,) = reasons_for(network(joins_first=False))
     assert "joins a constant" in reason.cause and "move it before the first" in reason.advice
     assert forecast(network(joins_first=True)).builds
+
+
+@pytest.mark.parametrize(
+    ("op_type", "make"),
+    [
+        ("Einsum", lambda g, x: g.op("Einsum", x, g.weights(2, 4), g.weights(4, 4), equation="tbi,ti,io->tbo")),
+        ("GRU", lambda g, x: g.op("GRU", x, g.weights(1, 12, 4), g.weights(1, 12, 4), hidden_size=4)),
+        ("LSTM", lambda g, x: g.op("LSTM", x, g.weights(1, 16, 4), g.weights(1, 16, 4), hidden_size=4)),
+    ],
+)
+def test_every_node_with_weights_counts_as_a_layer(op_type, make):
+    g = Graph()
+    model = g.model(g.dense(g.quant(make(g, g.input(2, 1, 4))), 2))
+    (reason,) = reasons_for(model)
+    assert (reason.op_type, reason.cause) == (op_type, "FINN has no layer for it")
+    assert forecast(model).headline.startswith("1 of 2 layers")

@@ -24,7 +24,7 @@ from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.targets import FINN_DEV, FINN_MAIN, FINN_PLUS, TARGETS, Options
 from tests.helpers import networks
-from tests.helpers.builder import Graph, ints
+from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.checks import assert_same_function, lower, lower_streamlined, op_types, streamline
 from tests.helpers.plans import hardware, kinds, layers
 
@@ -350,3 +350,18 @@ def test_the_plan_refuses_what_finn_main_could_not_fold(source, cause):
     g = Graph()
     editor = open_model(streamline(g.model(g.dense(source(g), 2))))
     assert cause in " ".join(map(str, pipelines.plan_for(editor, Options(FINN_MAIN)).refusals.values()))
+
+
+@pytest.mark.parametrize(("kernel", "bits", "shift", "kept_bits"), [(3, 2, 2, 4), (3, 3, 3, 4), (2, 2, 3, 2)])
+def test_a_truncating_pool_whose_sums_finn_would_not_hold_sums_and_shifts_apart(kernel, bits, shift, kept_bits):
+    g = Graph()
+    x = g.quant(g.input(1, 2, 6, 6), 0.125, bits=bits)
+    sums = g.op("Mul", g.op("AveragePool", x, kernel_shape=[kernel] * 2, strides=[kernel] * 2), float(kernel**2))
+    pooled = g.op("Trunc", sums, 0.125, 0, kept_bits + shift, kept_bits, domain=QONNX, rounding_mode="FLOOR")
+    model = g.model(g.conv(pooled, 2))
+    editor = hardware(model)
+    set_datatypes(editor, Options())
+    summing, shifting = layers(editor, "Pool")
+    assert (attribute(summing, "Size"), attribute(shifting, "Size")) == (0, shift)
+    assert -(2 ** (attribute(summing, "AccumBits") - 1)) <= -(2 ** (bits - 1)) * kernel**2
+    assert_hardware_computes(model, editor)

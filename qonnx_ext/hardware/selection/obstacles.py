@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -18,9 +19,9 @@ from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_
 from qonnx_ext.hardware.selection.planning import Plan
 from qonnx_ext.hardware.selection.reasons import ADVICE, REASON_KEY, Reason, listed
 from qonnx_ext.lowering import REFUSAL_KEY
-from qonnx_ext.ops.layers import LAYERS_AND_GEMM
+from qonnx_ext.ops.layers import has_matrix_product
 from qonnx_ext.ops.movement import MOVEMENTS, RESHAPES
-from qonnx_ext.ops.qoperators import QOPERATORS, dynamic_quantizer_of
+from qonnx_ext.ops.qoperators import dynamic_quantizer_of
 from qonnx_ext.ops.ranges import declared_range
 from qonnx_ext.scales.form import FloatInput
 from qonnx_ext.scales.sweep import analyse_activations
@@ -32,14 +33,13 @@ _UNPLANNED = "no step has made a hardware layer of it"
 
 def is_layer(node: ir.Node) -> bool:
     """Tell whether a node has weights or a matrix product, in any format. Such a node belongs in hardware."""
-    quantized = QOPERATORS.get(node.op_type)
-    is_quantized_layer = quantized is not None and quantized.op_type in LAYERS_AND_GEMM
-    return is_quantized_layer or is_op(node, *LAYERS_AND_GEMM, "XnorPopcountMatMul") or _is_embedding(node)
+    return has_matrix_product(node) or _is_embedding(node)
 
 
 def _is_embedding(node: ir.Node) -> bool:
     """Tell whether a node looks the model's input up in a table of weights. The table may have a quantizer."""
-    if not is_op(node, "Gather") or len(static_shape(input_of(node)) or ()) < 2:
+    # A table with one number a row holds labels, or the scales of the rows of another.
+    if not is_op(node, "Gather") or math.prod((static_shape(input_of(node)) or ())[1:]) <= 1:
         return False
     indices, table = input_of(node, 1), input_of(node)
     while (producer := produced_by(indices, *MOVEMENTS, "Cast", "Quant", "MultiThreshold")) is not None:

@@ -20,8 +20,8 @@ ADVICE = {
     "last layer.",
     Cause.UNQUANTIZED_INPUT: "Say how the input is quantized: for 8-bit pixels over 255, add --input-quant UINT8:1/255 "
     "(in Python, qonnx_ext.QuantizeInput).",
-    Cause.FLOAT_WEIGHTS: "Add --weight-quant INT8 (in Python, qonnx_ext.QuantizeWeights), and check the accuracy. Or "
-    "train it with weights that have one scale per tensor or per output channel.",
+    Cause.FLOAT_WEIGHTS: "For float weights, add --weight-quant INT8 (in Python, qonnx_ext.QuantizeWeights) and check "
+    "the accuracy. Quantized weights need one scale per tensor or per output channel.",
     Cause.FLOAT_OPERATOR: "Move that operator behind the last layer, or put a quantizer after it if FINN has a float "
     "layer for it.",
     Cause.NO_QUANTIZER_FOLLOWS: "Put a quantizer after that activation.",
