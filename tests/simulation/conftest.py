@@ -1,39 +1,34 @@
 import os
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
-from qonnx_ext.finn import upstream
+from qonnx_ext.errors import ModelError
 from qonnx_ext.finn.placeholders import put_placeholders
+from qonnx_ext.simulation.tools import find_tools
 from tests.helpers.paths import ROOT
-from tests.helpers.simulation.compilers import STAND_IN, HlsCompiler, RtlCompiler
-from tests.helpers.simulation.simulation import Simulator
+from tests.helpers.simulation.running import Simulator
 
-INSTALLED = ROOT / "build"  # by `make test-hardware`
+INSTALLED = {  # by `make test-hardware`
+    "VERILATOR": ROOT / "build/verilator/bin/verilator",
+    "AP_TYPES": ROOT / "build/hls4ml/hls4ml/templates/vivado/ap_types",
+    "XDG_CACHE_HOME": ROOT / "build/cache",
+}
 
 
 @pytest.fixture(scope="session")
-def simulator(request, tmp_path_factory):
-    verilator = shutil.which(os.environ.get("VERILATOR", INSTALLED / "verilator/bin/verilator"))
-    ap_types = Path(os.environ.get("AP_TYPES", INSTALLED / "hls4ml/hls4ml/templates/vivado/ap_types")).resolve()
-    library = Path(os.environ.get("FINN_HLSLIB", STAND_IN)).resolve()
-    needs = {
-        "FINN": upstream.is_installed(),
-        "g++": shutil.which("g++"),
-        "verilator": verilator,
-        f"ap_int.h in {ap_types}": (ap_types / "ap_int.h").exists(),
-        f"bnn-library.h in {library}": (library / "bnn-library.h").exists(),
-    }
-    if missing := [name for name, is_there in needs.items() if not is_there]:
-        pytest.fail(f"found no {', no '.join(missing)}; see docs/hardware-tests.md", pytrace=False)
+def simulator(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FINN_BUILD_DIR", str(tmp_path_factory.mktemp("code")))
+        for name, path in INSTALLED.items():
+            patch.setenv(name, os.environ.get(name, str(path.resolve())))
+        patch.setenv("FINN_BUILD_DIR", str(tmp_path_factory.mktemp("finn")))
         patch.setenv("NUM_DEFAULT_WORKERS", "1")
         put_placeholders()
-        cache = request.config.cache.mkdir("hardware")
-        yield Simulator(HlsCompiler(cache, ap_types, library), RtlCompiler(cache, Path(verilator).absolute()))
+        try:
+            tools = find_tools()
+        except ModelError as error:
+            pytest.fail(f"{error}, or run `make test-hardware`", pytrace=False)
+        yield Simulator(tools)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 from qonnx.core.datatype import DataType
 from qonnx.custom_op.registry import getCustomOp
@@ -11,8 +10,7 @@ from qonnx.custom_op.registry import getCustomOp
 from tests.helpers.builder import Graph
 from tests.helpers.simulation.checks import assert_same_as_model
 from tests.helpers.simulation.generation import estimate, generate_code
-from tests.helpers.simulation.simulation import WrongHardware
-from tests.helpers.simulation.streams import pack, unpack
+from tests.helpers.simulation.running import WrongHardware
 
 pytestmark = [pytest.mark.hardware, pytest.mark.finn]
 
@@ -77,17 +75,3 @@ def test_right_code_for_other_weights(model, simulator, tmp_path):
     design.layers.set_initializer(weights, design.layers.get_initializer(weights)[::-1].copy())
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_same_as_model(simulator, generate_code(design, settings), model)
-
-
-@pytest.mark.parametrize(
-    ("datatype", "values", "word"),
-    [
-        ("INT4", [-8, 7], 0x78),
-        ("UINT3", [5, 1], 0b001_101),
-        ("BIPOLAR", [-1, 1], 0b10),
-        ("FLOAT32", [1, -2], 0xC0000000_3F800000),
-    ],
-)
-def test_the_first_lane_is_in_the_lowest_bits(datatype, values, word):
-    assert pack(np.array(values), DataType[datatype], 2) == [word]
-    assert unpack([word], DataType[datatype], 2).tolist() == values

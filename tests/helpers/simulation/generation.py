@@ -1,11 +1,13 @@
 """A FINN build with our steps, as far as the C++ and Verilog that Vivado would be given."""
 
-from dataclasses import dataclass
+import importlib
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from qonnx.core.modelwrapper import ModelWrapper
-from qonnx.transformation.general import GiveUniqueNodeNames
 
 from qonnx_ext.finn import replace_steps, upstream
+from qonnx_ext.simulation import generation
 
 PART = "xczu3eg-sbva484-1-e"
 
@@ -14,6 +16,7 @@ PART = "xczu3eg-sbva484-1-e"
 class Design:
     parent: ModelWrapper  # the host's nodes around one partition
     layers: ModelWrapper  # that partition
+    without_code: dict = field(default_factory=dict)
 
 
 def estimate(model, folder, **options):
@@ -23,10 +26,9 @@ def estimate(model, folder, **options):
         output_dir=str(folder),
         steps=replace_steps(config.estimate_only_dataflow_steps),
         synth_clk_period_ns=10.0,
-        fpga_part=PART,
         generate_outputs=[config.DataflowOutputType.ESTIMATE_REPORTS],
         enable_build_pdb_debug=False,
-        **{"target_fps": 1000, **options},
+        **{"target_fps": 1000, "fpga_part": PART, **options},
     )
     path = str(folder / "model.onnx")
     model.save(path)
@@ -37,13 +39,7 @@ def estimate(model, folder, **options):
 
 def generate_code(design, settings):
     """The design with its width converters, and each layer with its folder of code."""
-    from finn.transformation.fpgadataflow.insert_dwc import InsertDWC
-    from finn.transformation.fpgadataflow.insert_fifo import InsertFIFO
-    from finn.transformation.fpgadataflow.specialize_layers import SpecializeLayers
-
-    steps, layers = upstream.builder_module("build_dataflow_steps"), design.layers
-    if hasattr(steps, "step_transpose_decomposition"):  # FINN main has no Shuffle
-        layers = steps.step_transpose_decomposition(layers, settings)
-    layers = layers.transform(InsertDWC()).transform(SpecializeLayers(PART)).transform(GiveUniqueNodeNames())
-    layers.transform(InsertFIFO(create_shallow_fifos=True))  # it must accept the layers, but FIFOs are not simulated
-    return Design(design.parent, steps.step_hw_codegen(layers, settings))
+    generated = generation.generate_code(design.layers, settings.fpga_part, 10.0, Path(settings.output_dir, "code"))
+    insert_fifos = importlib.import_module("finn.transformation.fpgadataflow.insert_fifo").InsertFIFO
+    generated.model.transform(insert_fifos(create_shallow_fifos=True))  # it must accept the layers
+    return Design(design.parent, generated.model, generated.without_code)

@@ -40,6 +40,18 @@ void Thresholding_Batch(In &in, Out &out, A const &activation, int frames) {
   }
 }
 
+template <unsigned Pixels, unsigned Channels, unsigned PE, class Source, class Result, int Lowest, class TT,
+          unsigned Steps, class In, class Out, class Thresholds>
+void Thresholding_Stream_Batch(In &in, Out &out, Thresholds &thresholds, int frames) {
+  ThresholdsActivation<1, PE, Steps, TT, typename Result::type, Lowest, comp::less_equal<TT, TT>> activation;
+  for (unsigned i = 0; i < frames * Pixels * Channels / PE; i++) {
+    auto const word = thresholds.read();
+    for (unsigned lane = 0; lane < PE * Steps; lane++)
+      activation.m_thresholds[lane / Steps][0][lane % Steps] = lane_of<TT>(word, lane);
+    Thresholding_Batch<1, PE, PE, Source, Result>(in, out, activation, 1);
+  }
+}
+
 template <unsigned Channels, unsigned PE, unsigned Pixels, class Left, class Right, class Result, class InLeft,
           class InRight, class Out, class F>
 void StreamingEltwise(InLeft &left, InRight &right, Out &out, F const &function) {

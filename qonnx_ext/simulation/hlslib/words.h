@@ -39,13 +39,17 @@ template <class T, size_t N> auto flatten(T const (&lanes)[N]) {
   return word_of<T, N>([&](unsigned lane) { return lanes[lane]; });
 }
 
+template <class T, int W> std::vector<long long> integers_of(ap_uint<W> const &word) {
+  std::vector<long long> values(W / T::width);
+  for (unsigned lane = 0; lane < values.size(); lane++) values[lane] = lane_of<T>(word, lane).to_int64();
+  return values;
+}
+
 // The next `count` integers of a stream of words.
 template <class T, int W> std::vector<long long> read_integers(hls::stream<ap_uint<W>> &in, unsigned count) {
   std::vector<long long> values;
-  while (values.size() < count) {
-    auto const word = in.read();
-    for (unsigned lane = 0; lane < W / T::width; lane++) values.push_back(lane_of<T>(word, lane).to_int64());
-  }
+  while (values.size() < count)
+    for (long long value : integers_of<T>(in.read())) values.push_back(value);
   return values;
 }
 
