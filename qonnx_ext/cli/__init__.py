@@ -46,6 +46,10 @@ def _run(arguments: argparse.Namespace) -> int:
         try:
             if arguments.command == "build":
                 return _build(arguments)
+            if arguments.command == "simulate":
+                from qonnx_ext.cli.simulate import simulate
+
+                return simulate(arguments)
             from qonnx_ext.cli import commands
 
             return getattr(commands, arguments.command)(arguments)
@@ -101,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "check that two models compute the same, and find where they part")
     explain = command("explain", "tell what will not become hardware, why, and what to change")
     build = command("build", "make FINN hardware of a model: does it fit, how fast is it, is it still right")
+    simulate = command("simulate", "run the C++ and Verilog that FINN generates for a build, without Vivado")
 
     for sub in (cleanup, convert, explain):
         sub.add_argument("model", metavar="MODEL", help="an ONNX file; it is never overwritten")
@@ -160,7 +165,11 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--html", metavar="FILE", nargs="?", const="", help="write it all as a page (default: MODEL_explain.html)"
     )
-    for sub in (verify, explain, build):
+    simulate.add_argument("folder", metavar="DIR", help="the folder of a build, by this command or by FINN")
+    simulate.add_argument(
+        "--inputs", metavar="FILE", help="an .npy or .npz file of one or many samples (default: made ones)"
+    )
+    for sub in (verify, explain, build, simulate):
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
     return parser
 
