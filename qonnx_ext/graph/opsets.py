@@ -45,7 +45,7 @@ def takes_settings_as_inputs(op_type: str, opset: int) -> bool:
 
 
 def adapt_to_opset(editor: Editor) -> None:
-    """Rewrite each node in the form that the model's opset defines. A valid model stays as it is."""
+    """Rewrite each node in the form that the model's opset defines. A valid model keeps its meaning."""
     if editor.opset < _OPSET_OF_INSERTED_TOPK and any(map(_is_inserted_topk, editor.graph)):
         _raise_opset(editor)
     if _was_given_a_fourth_axis(editor.graph):
@@ -53,7 +53,7 @@ def adapt_to_opset(editor: Editor) -> None:
             target, declared = constant_of(optional_input(node, 1)), static_shape(node.outputs[0]) or ()
             if target is not None and target.shape == (3,) and declared[3:] == (1,):
                 editor.set_input(node, 1, editor.constant([*target, 1], np.int64))
-    for node in editor.nodes(*_ATTRIBUTES_AS_INPUTS, "Resize", "BatchNormalization", "MaxPool"):
+    for node in editor.nodes(*_ATTRIBUTES_AS_INPUTS, "Resize", "BatchNormalization", "MaxPool", "STFT"):
         if node.domain:
             continue
         if takes_settings_as_inputs(node.op_type, editor.opset):
@@ -64,6 +64,8 @@ def adapt_to_opset(editor: Editor) -> None:
             del node.attributes["spatial"]
         elif is_op(node, "MaxPool") and _count(node, "dilations") == 1 and _count(node, "kernel_shape") == 2:
             set_attributes(node, {"dilations": [*attribute(node, "dilations"), 1]})
+        elif is_op(node, "STFT"):  # the shape inference of older onnx takes the wrong default
+            set_attributes(node, {"onesided": attribute(node, "onesided", 1)})
 
 
 def _is_inserted_topk(node: ir.Node) -> bool:

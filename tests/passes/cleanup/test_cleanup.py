@@ -276,3 +276,9 @@ def test_a_trailing_zipmap_keeps_its_type():
     result = streamline(cleanup_model(g.model(maps, inner_shapes=False)))
     assert op_types(result) == ["MultiThreshold", "MatMul", "Mul", "ZipMap"]
     assert result.graph.output[0].type == g.types[maps]
+
+
+def test_an_stft_is_one_sided_by_default():
+    g = Graph(opset=17)
+    spectrum = g.op("STFT", g.input(1, 32, 1), np.int64(8), np.ones(16), shape=(1, 3, 9, 2))
+    assert cleanup_model(g.model(spectrum)).get_tensor_shape("global_out") == [1, 3, 9, 2]
