@@ -14,11 +14,12 @@ from qonnx_ext.graph.values import (
     input_of,
     inputs_of,
     is_finn_layer,
+    producer_of,
     set_attributes,
     set_datatype,
     shape_of,
 )
-from qonnx_ext.hardware.nodes import FLOAT, PASS_THROUGH, add_pass_through, kind_of, node_of, streams_of
+from qonnx_ext.hardware.nodes import FLOAT, PASS_THROUGH, add_pass_through, kind_of, streams_of
 from qonnx_ext.hardware.record import RECORDS, record_for
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.targets import Options
@@ -117,7 +118,7 @@ class Typing:
     def _insert_pass_through(self, node: ir.Node, port: int) -> ir.Node:
         if PASS_THROUGH not in self.options.target.layers:
             raise ModelError(f"{describe(node)} needs a wider input type than the layer before it can give")
-        layer = node_of(add_pass_through(self.editor, input_of(node, port)))
+        layer = producer_of(add_pass_through(self.editor, input_of(node, port)))
         if node.op_type != kind_of(node):  # the layers are specialized already
             layer.op_type, layer.domain = f"{layer.op_type}_hls", f"{layer.domain}.hls"
         self.visit(layer)

@@ -15,6 +15,7 @@ from qonnx_ext.graph.values import (
     inputs_of,
     is_constant,
     is_finn_layer,
+    producer_of,
     set_attributes,
     shape_of,
 )
@@ -42,13 +43,6 @@ def streams_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in inputs_of(node) if not is_constant(value)]
 
 
-def node_of(value: ir.Value) -> ir.Node:
-    """Return the node that computes a tensor, which must have one."""
-    node = value.producer()
-    assert node is not None
-    return node
-
-
 def vector_attributes(shape: Shape) -> dict[str, Any]:
     """Return the two attributes by which most layers are told the shape of their stream."""
     return {"NumChannels": shape[-1], "numInputVectors": list(shape[:-1])}
@@ -59,7 +53,7 @@ def add_layer(
 ) -> list[ir.Value]:
     """Add a layer and return its outputs. Its datatypes come later, from `set_datatypes`."""
     outputs = editor.add_with_outputs(kind, inputs, shapes, backend=HARDWARE_BACKEND, **attributes)
-    node = node_of(outputs[0])
+    node = producer_of(outputs[0])
     node.domain = HARDWARE_DOMAIN
     editor.graph.opset_imports.setdefault(HARDWARE_DOMAIN, 1)
     for value in outputs:

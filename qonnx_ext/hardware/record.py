@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 from qonnx.core.datatype import DataType
 
 from qonnx_ext.graph.labels import origin_of
-from qonnx_ext.graph.values import Shape, datatype_of, inputs_of, static_shape
+from qonnx_ext.graph.values import Shape, datatype_of, inputs_of, is_finn_layer, static_shape
+from qonnx_ext.hardware.fabric import NOTHING, Fabric, Resources
 from qonnx_ext.hardware.nodes import FLOAT, without_style
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule
 from qonnx_ext.targets import MAX_WORD_BITS, Fault, Target
@@ -50,6 +52,22 @@ class Tensor:
     def element_bits(self) -> int:
         return _bits_of(self.datatype)
 
+    @functools.cached_property
+    def extremes(self) -> tuple[float, float]:
+        """The lowest and the highest value of a constant, and those of a stream's datatype."""
+        if self.constant is None:
+            return DataType[self.datatype].min(), DataType[self.datatype].max()
+        data = self.constant.numpy()
+        return float(np.min(data)), float(np.max(data))
+
+    @functools.cached_property
+    def live_bits(self) -> int:
+        """The bits of an element that its values need. Synthesis drops the others from a table."""
+        lowest, highest = self.extremes
+        if not DataType[self.datatype].is_integer():
+            return self.element_bits
+        return min(self.element_bits, max(1, int(highest - lowest).bit_length()))
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -74,6 +92,7 @@ class Layer:
     reads_depthwise_windows: ClassVar[bool] = False
     is_window_generator: ClassVar[bool] = False
     is_decomposed_by_finn: ClassVar[bool] = False  # whether a later step of FINN's makes other layers of it
+    is_measured: ClassVar[bool] = False  # whether its resources were held against Vivado's, or only reasoned
     rtl_fault: ClassVar[Fault | None] = None  # on a target with this fault, the RTL style may compute wrongly
 
     @classmethod
@@ -168,6 +187,11 @@ class Layer:
             return Schedule(self.output_words(), *ports, latency=rtl_latency)
         return Schedule(self.output_words(), *ports, stages=stages, restarts=True)
 
+    def resources(self, fabric: Fabric) -> Resources:
+        """Estimate what it takes, from its attributes and constants. The default is for one that only moves words."""
+        control = fabric.logic(rtl_layer=1) if self.style == "rtl" else fabric.logic(hls_layer=1)
+        return control + fabric.logic(register_bit=self.output_width(0) * len(self.outputs))
+
     def memory_bits(self) -> int:
         """Return the bits of its weights, thresholds and other constants."""
         return sum(tensor.size * tensor.element_bits for tensor in self.inputs if tensor.constant is not None)
@@ -187,6 +211,14 @@ class UnknownLayer(Layer):
 
     def schedule(self) -> None:
         return None
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Give the least that it can take: a loop, its constants, and the layers of a body that it has."""
+        bodies = [graph for graph in self.attributes.values() if isinstance(graph, ir.Graph)]
+        inner = [read_layer(node).resources(fabric) for body in bodies for node in body if is_finn_layer(node)]
+        constants = [tensor for tensor in self.inputs if tensor.constant is not None and not bodies]
+        tables = [fabric.table(tensor.size, tensor.element_bits) for tensor in constants]
+        return super().resources(fabric) + sum(inner + tables, NOTHING)
 
 
 def record_of(*kinds: str) -> Callable[[Record], Record]:

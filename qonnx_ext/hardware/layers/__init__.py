@@ -1,8 +1,9 @@
 """One record for each of FINN's hardware layers. `hardware/record.py` says what a record holds."""
 
-from qonnx_ext.hardware.layers import (
+from qonnx_ext.hardware.layers import (  # noqa: F401 (importing a record registers it)
     converter,
     elementwise,
+    fifo,
     lookup,
     matrix,
     pool,
@@ -12,8 +13,3 @@ from qonnx_ext.hardware.layers import (
     thresholding,
     window,
 )
-from qonnx_ext.hardware.nodes import streams_of, without_style
-from qonnx_ext.hardware.record import RECORDS as LAYERS
-
-__all__ = ["converter", "elementwise", "lookup", "matrix", "pool", "requant", "routing", "shuffle", "thresholding"]
-__all__ += ["LAYERS", "streams_of", "window", "without_style"]

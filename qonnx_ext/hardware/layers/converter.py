@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Folding, Tensor, record_of
 from qonnx_ext.hardware.schedule import Schedule, loops, repeated
@@ -17,6 +18,7 @@ class WidthConverter(Routing):
     """What FINN inserts between two layers whose words differ in width."""
 
     input_types = ("dataType",)
+    is_measured = True
 
     @classmethod
     def between(cls, tensor: Tensor, words_in: int, words_out: int) -> WidthConverter:
@@ -44,3 +46,13 @@ class WidthConverter(Routing):
         # Where neither width divides the other, Xilinx FINN's gathers a whole group before it gives a word.
         needed = loops((reads, 0), step=step) if min(reads, writes) > 1 else taken
         return replace(self.word_by_word(), iterations=groups * step, needed=[needed], written=[written], taken=[taken])
+
+    def resources(self, fabric: Fabric) -> Resources:
+        return converter_resources(fabric, self.attributes["inWidth"], self.attributes["outWidth"])
+
+
+def converter_resources(fabric: Fabric, width_in: int, width_out: int) -> Resources:
+    """Gathering words takes only registers. Handing a word out in parts takes a multiplexer before each of them."""
+    gathered = math.lcm(width_in, width_out)
+    loops = 2 * (gathered > max(width_in, width_out))  # Xilinx FINN then gathers and hands out in HLS
+    return fabric.logic(rtl_layer=1, hls_layer=loops, register_bit=gathered if gathered > width_out else 0)

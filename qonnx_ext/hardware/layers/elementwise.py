@@ -11,13 +11,25 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, producer_of, set_datatype
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
+from qonnx_ext.hardware.fabric import (
+    FLOAT_ADD,
+    FLOAT_COMPARE,
+    FLOAT_CONVERT,
+    FLOAT_DIVIDE,
+    FLOAT_EXP,
+    FLOAT_MULTIPLY,
+    Fabric,
+    Resources,
+)
 from qonnx_ext.hardware.layers.routing import range_of_types
 from qonnx_ext.hardware.layers.thresholding import gives_bipolar, table_of
 from qonnx_ext.hardware.nodes import FLOAT, kind_of
 from qonnx_ext.hardware.record import Folding, Layer, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops
-from qonnx_ext.ops.ranges import Range, declared_range
+from qonnx_ext.ops.ranges import FLOAT_BITS, Range, declared_range
 from qonnx_ext.targets import Fault, Target
+
+_FLOAT_OPERATORS = {"add": FLOAT_ADD, "sub": FLOAT_ADD, "mul": FLOAT_MULTIPLY, "div": FLOAT_DIVIDE}
 
 
 class _Arithmetic(Layer):
@@ -42,6 +54,24 @@ class _Arithmetic(Layer):
             case _:  # a comparison or a quotient, which someone else has typed
                 return declared_range(node.outputs[0]), type_of(node.outputs[0])
         return bounds, typing.output_type_for(node, bounds.hull())
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Each PE has one operator, and a constant operand is a table."""
+        total = super().resources(fabric) + self._operator(fabric) * self.pe
+        for tensor in (tensor for tensor in self.inputs if tensor.constant is not None):
+            elements, style = min(self.pe, tensor.channels), self.attributes.get("ram_style", "auto")
+            total += fabric.table(tensor.size // elements, elements * tensor.live_bits, style)
+        return total
+
+    def _operator(self, fabric: Fabric) -> Resources:
+        function = self.attributes.get("Func", self.kind.removeprefix("Elementwise")).lower()
+        narrow, wide = sorted(tensor.element_bits for tensor in self.inputs)
+        if self.outputs[0].datatype == FLOAT and any(tensor.datatype == FLOAT for tensor in self.inputs):
+            integers = sum(tensor.datatype != FLOAT for tensor in self.streams)
+            return _FLOAT_OPERATORS.get(function, FLOAT_COMPARE) + FLOAT_CONVERT * integers
+        if function == "mul":  # Vitis gives all but small ones to DSPs
+            return fabric.lut_multiplier(narrow, wide) if narrow + wide <= 10 else fabric.dsp_multiplier(narrow, wide)
+        return fabric.logic(adder_bit=wide * wide if function == "div" else wide)
 
 
 @record_of("ElementwiseAdd", "ElementwiseSub", "ElementwiseMul", "ElementwiseDiv", "ElementwiseMax")
@@ -76,6 +106,16 @@ class Elementwise(_Arithmetic):
         own_rounds = [1] * (len(rounds) - len(outer) - 1) + [*outer, channels // self.input_elements(port)]
         return loops(*((count, math.prod(rounds[axis + 1 :])) for axis, count in enumerate(own_rounds)))
 
+    def resources(self, fabric: Fabric) -> Resources:
+        """It also keeps a stream that is broadcast."""
+        total, style = super().resources(fabric), self.attributes.get("ram_style", "auto")
+        for tensor, shape in zip(self.inputs, (self.attributes["lhs_shape"], self.attributes["rhs_shape"])):
+            if tensor.constant is None and math.prod(shape) < math.prod(self.attributes["out_shape"]):
+                elements = min(self.pe, shape[-1])
+                words = math.prod(shape) // elements
+                total += fabric.memory(words, elements * tensor.element_bits, style, is_dual_port=True)
+        return total
+
 
 @record_of("ChannelwiseOp")
 class ChannelwiseOp(_Arithmetic):
@@ -93,8 +133,16 @@ class ChannelwiseOp(_Arithmetic):
             yield "before a Concat of unequal widths, PE must take all channels at once"
 
 
+class _OfTwoStreams(Layer):
+    is_measured = True
+
+    def resources(self, fabric: Fabric) -> Resources:
+        bits = self.input_width(0)
+        return fabric.logic(hls_layer=1, register_bit=3 * bits, adder_bit=bits)
+
+
 @record_of("AddStreams")
-class AddStreams(Layer):
+class AddStreams(_OfTwoStreams):
     """FINN main's sum of two streams. It takes both in one datatype, and derives the result's from that."""
 
     @classmethod
@@ -104,7 +152,7 @@ class AddStreams(Layer):
 
 
 @record_of("StreamingEltwise")
-class StreamingEltwise(Layer):
+class StreamingEltwise(_OfTwoStreams):
     """FINN main's difference of two streams. The result has one bit more than they."""
 
     input_types = ("inputDataType0", "inputDataType1")
@@ -121,6 +169,9 @@ class LayerNorm(Layer):
 
     output_type = "outputDataType"
     parallelism = "SIMD"
+    # Each element is summed, centred, squared, summed again and divided. A vector has a root, and two means.
+    each_element = FLOAT_CONVERT + FLOAT_ADD * 3 + FLOAT_MULTIPLY + FLOAT_DIVIDE
+    each_vector = FLOAT_ADD * 3 + FLOAT_DIVIDE * 3
 
     @classmethod
     def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
@@ -132,6 +183,12 @@ class LayerNorm(Layer):
         needed, taken = loops((vector, 0), step=vector), loops(start=-vector)
         return Schedule(self.output_words(), [needed], [EVERY_CYCLE], [taken], latency=vector, stages=40)
 
+    def resources(self, fabric: Fabric) -> Resources:
+        """It is three loops, with a buffer for a vector between each two."""
+        words = self.attributes["ifm_dim"][-1] // self.simd
+        buffer = fabric.memory(words, self.simd * FLOAT_BITS, is_dual_port=True)
+        return super().resources(fabric) * 3 + buffer * 2 + self.each_element * self.simd + self.each_vector
+
 
 @record_of("HWSoftmax")
 class HWSoftmax(LayerNorm):
@@ -139,6 +196,9 @@ class HWSoftmax(LayerNorm):
 
     input_types = ("input_data_type",)
     output_type = ""
+    # Each element is compared with the largest, lowered by it, exponentiated, summed and divided.
+    each_element = FLOAT_CONVERT + FLOAT_COMPARE + FLOAT_ADD * 2 + FLOAT_EXP + FLOAT_DIVIDE
+    each_vector = FLOAT_COMPARE + FLOAT_ADD
 
 
 def _operand_range(typing: Typing, node: ir.Node, value: ir.Value) -> Range | None:

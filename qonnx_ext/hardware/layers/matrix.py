@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
+from qonnx.core.datatype import DataType
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import attribute, constant_of, input_of, is_finn_layer, set_attributes, set_datatype
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
+from qonnx_ext.hardware.fabric import NOTHING, Fabric, Family, Resources, in_whole_bytes
 from qonnx_ext.hardware.layers.thresholding import output_levels, table_of
 from qonnx_ext.hardware.nodes import is_rtl
 from qonnx_ext.hardware.record import Folding, Layer, record_of
@@ -21,13 +24,15 @@ from qonnx_ext.ops.ranges import Range, declared_range, weighted_sum_range
 from qonnx_ext.targets import Fault, Target
 
 MAX_HLS_FOLDS = 1024  # the most words that an HLS MVAU takes for one input vector
+_AXI_LITE_LUTS = 400  # for the port by which the driver writes weights, and its share of the interconnect; reasoned
 _INT32 = range_of_type("INT32")
 
 
 class _WithWeights(Layer):
     input_types = ("inputDataType", "weightDataType")
     output_type = "outputDataType"
-    takes_bipolar = True
+    takes_bipolar = is_measured = True
+    default_multipliers: ClassVar[str]  # FINN's `resType` for the HLS style. With "auto", Vitis takes DSPs
 
     @classmethod
     def takes_any_output_type(cls, node: ir.Node) -> bool:
@@ -55,10 +60,18 @@ class _WithWeights(Layer):
         return output_levels(typing, node, table, sums)
 
     @property
+    def terms(self) -> int:
+        """The number of products in one sum."""
+        return self.attributes.get("MW") or math.prod(self.attributes["Kernel"])
+
+    @property
+    def channels(self) -> int:
+        return self.attributes.get("MH") or self.attributes["Channels"]
+
+    @property
     def multiplications(self) -> int:
         """The number of products in one frame."""
-        terms = self.attributes.get("MW") or math.prod(self.attributes["Kernel"])
-        return self.outputs[0].size * terms
+        return self.outputs[0].size * self.terms
 
     def word_widths(self) -> Iterator[int]:
         yield from super().word_widths()
@@ -83,12 +96,79 @@ class _WithWeights(Layer):
         adders = max(1, (self.simd - 1).bit_length())
         return replace(schedule, latency=schedule.latency + 6 + adders)
 
+    def resources(self, fabric: Fabric) -> Resources:
+        arithmetic = self._rtl_arithmetic(fabric) if self.style == "rtl" else self._hls_arithmetic(fabric)
+        return arithmetic + self._weights(fabric) + self._input_buffer(fabric) + self._thresholds(fabric)
+
+    @property
+    def _weight_words(self) -> int:
+        return self.terms * self.channels // (self.pe * self.simd)
+
+    @property
+    def _sum_bits(self) -> int:
+        return DataType[self.attributes.get("accDataType", "INT32")].bitwidth()
+
+    def _weights(self, fabric: Fabric) -> Resources:
+        """One memory gives the weights of all PEs. Unless they are embedded, a streamer with a queue reads it."""
+        bits, mode = self.pe * self.simd * self.inputs[1].element_bits, self.attributes.get("mem_mode", "")
+        if mode == "internal_embedded":
+            return fabric.table(self._weight_words, bits // self.pe) * self.pe
+        queue = Resources(lut=bits)  # a shift register
+        if mode.startswith("external"):
+            return queue
+        style, banks = self.attributes.get("ram_style", "auto"), 2 if mode == "dynamic" else 1
+        memory = fabric.memory(banks * self._weight_words, in_whole_bytes(bits), style, is_dual_port=banks > 1)
+        is_writeable = self.attributes.get("runtime_writeable_weights")
+        return memory + queue + Resources(lut=_AXI_LITE_LUTS + bits if is_writeable else 0)
+
+    def _input_buffer(self, fabric: Fabric) -> Resources:
+        return NOTHING
+
+    def _thresholds(self, fabric: Fabric) -> Resources:
+        """Each PE compares its sum with all thresholds of a channel at once, so each step has its own table."""
+        if len(self.inputs) < 3:
+            return NOTHING
+        steps, bits = self.inputs[2].shape[-1], self.inputs[2].live_bits
+        style = self.attributes.get("ram_style_thresholds", "auto")
+        table = fabric.table(self.channels // self.pe, bits, style)
+        return (table + fabric.logic(step_bit=self._sum_bits)) * (self.pe * steps)
+
+    def _hls_arithmetic(self, fabric: Fabric) -> Resources:
+        narrow, wide = sorted(tensor.element_bits for tensor in self.inputs[:2])
+        around = fabric.logic(hls_matrix=1, adder_bit=self.pe * self._sum_bits)
+        if wide == 1:
+            each = fabric.logic(xnor=1)
+        elif narrow == 1 or self.attributes.get("resType", self.default_multipliers) == "lut":
+            each = fabric.lut_multiplier(narrow, wide) + fabric.logic(summed_bit=narrow + wide)
+        else:
+            each = fabric.dsp_multiplier(narrow, wide) + fabric.logic(dsp_product=1)
+        return around + each * (self.pe * self.simd)
+
+    def _rtl_arithmetic(self, fabric: Fabric) -> Resources:
+        """Several PEs share a DSP, each in a lane of its wide operand. A Versal's can sum three products instead."""
+        source, weights = self.inputs[:2]
+        spare_bits = fabric.dsp_bits - weights.element_bits - (not self._has_narrow_weights)
+        lanes = 1 + max(0, spare_bits) // (weights.element_bits + source.element_bits - 1)
+        has_bytes = weights.element_bits <= 8 and source.element_bits <= 9
+        around = fabric.logic(rtl_matrix=1, adder_bit=self.pe * self._sum_bits)
+        if fabric.family is Family.VERSAL and (self.reads_depthwise_windows or (lanes <= 3 and has_bytes)):
+            return around + Resources(dsp=self.pe * math.ceil(self.simd / 3))
+        # LUTs add up what the DSPs of each PE have summed.
+        tree_bits = self.pe * (self.simd - 1) * min(self._sum_bits, fabric.dsp_bits // lanes + 2)
+        return around + Resources(dsp=math.ceil(self.pe / lanes) * self.simd) + fabric.logic(tree_bit=tree_bits)
+
+    @property
+    def _has_narrow_weights(self) -> bool:
+        """Whether no weight has the lowest value of its datatype."""
+        return self.inputs[1].extremes[0] > DataType[self.inputs[1].datatype].min()
+
 
 @record_of("MVAU")
 class MVAU(_WithWeights):
     """Multiplies vectors of MW elements by an MW x MH matrix: SIMD inputs for each of PE outputs in a cycle."""
 
     rtl_fault = Fault.STALLED_MVU_LOSES_INPUT
+    default_multipliers = "lut"
 
     def limits(self) -> Folding:
         return {"SIMD": self.attributes["MW"], "PE": self.attributes["MH"]}
@@ -133,12 +213,22 @@ class MVAU(_WithWeights):
         written = loops((vectors * passes, reads), step=step, start=reads - 1)
         return self._with_pipeline(Schedule(matrices * step, needed, [written], taken, latency=2 * has_replay_buffer))
 
+    def _input_buffer(self, fabric: Fabric) -> Resources:
+        """It keeps a vector for the passes after the first: RTL in a memory, HLS in registers with a multiplexer."""
+        words, bits = self.terms // self.simd, self.input_width(0)
+        if self.pe == self.channels:
+            return NOTHING
+        if self.style == "rtl":
+            return fabric.memory(1 << (words - 1).bit_length(), bits, is_dual_port=True)
+        return fabric.logic(kept_bit=words * bits, kept_word=words)
+
 
 @record_of("VVAU")
 class VVAU(_WithWeights):
     """Convolves each channel with its own kernel: SIMD taps for each of PE channels in a cycle."""
 
     reads_depthwise_windows = True
+    default_multipliers = "auto"
 
     def limits(self) -> Folding:
         return {"PE": self.attributes["Channels"], "SIMD": math.prod(self.attributes["Kernel"])}

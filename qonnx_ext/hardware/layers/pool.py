@@ -11,6 +11,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import attribute, input_of, producer_of, set_attributes
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
+from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Layer, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, gather_then_give, loops
@@ -24,7 +25,7 @@ class Pool(Layer):
 
     input_types = ("InputDataType",)
     output_type = "OutputDataType"
-    passes_bits_on = True
+    passes_bits_on = is_measured = True
     reads_depthwise_windows = True
 
     @classmethod
@@ -43,6 +44,11 @@ class Pool(Layer):
         taps = self.input_words() // self.output_words()
         return Schedule(self.input_words(), [EVERY_CYCLE], [loops(step=taps, start=taps - 1)], stages=2)
 
+    def resources(self, fabric: Fabric) -> Resources:
+        """Two nested loops, in which each PE has an adder or a comparator, and a register that starts anew."""
+        bits = self.pe * max(self.inputs[0].element_bits, self.attributes.get("AccumBits", 0))
+        return fabric.logic(hls_layer=2, adder_bit=bits, register_bit=3 * bits)
+
 
 @record_of("GlobalAccPool")
 class GlobalAccPool(Layer):
@@ -59,6 +65,12 @@ class GlobalAccPool(Layer):
     def schedule(self) -> Schedule:
         images = self.inputs[0].shape[0]
         return gather_then_give(images, self.input_words() // images, self.output_words() // images)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        pixels, folds = math.prod(self.attributes["numInputVectors"]), self.attributes["NumChannels"] // self.pe
+        bits = self.pe * (self.inputs[0].element_bits + pixels.bit_length())
+        sums = fabric.memory(folds, bits, "distributed", is_dual_port=True)
+        return sums + fabric.logic(hls_layer=2, adder_bit=bits, register_bit=3 * bits)
 
 
 @record_of("StreamingMaxPool")
@@ -84,6 +96,14 @@ class StreamingMaxPool(Routing):
         # A signal's last window may be short, or be followed by pixels that no window reaches.
         rounds = max(self.output_words() // writes, math.ceil(self.input_words() / reads))
         return gather_then_give(rounds, reads, writes)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """It keeps the largest values of a row of windows, in one memory for each channel that it takes at once."""
+        sizes, channels = self.attributes["ImgDim"], self.attributes["NumChannels"]
+        elements, bits = self.pe if 1 in sizes else channels, self.inputs[0].element_bits
+        words = channels // elements if 1 in sizes else sizes[1] // self.attributes["PoolDim"][1]
+        each = fabric.memory(words, bits) + fabric.logic(adder_bit=bits, register_bit=3 * bits)
+        return fabric.logic(hls_layer=4) + each * elements
 
 
 def _shifted_sums(typing: Typing, node: ir.Node, bounds: Range) -> OutputType:

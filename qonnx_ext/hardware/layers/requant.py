@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import attribute, constant_of, input_of, shape_of
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type
+from qonnx_ext.hardware.fabric import FLOAT_ADD, FLOAT_CONVERT, FLOAT_MULTIPLY, NOTHING, Fabric, Resources
 from qonnx_ext.hardware.nodes import add_layer, is_rtl, vector_attributes
 from qonnx_ext.hardware.record import Layer, record_of
 from qonnx_ext.hardware.schedule import Schedule
@@ -36,6 +37,13 @@ class Requant(Layer):
 
     def schedule(self) -> Schedule:
         return self.word_by_word(stages=12, rtl_latency=6)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Each PE scales, shifts, rounds and clips: HLS in floats, and RTL in fixed point with one DSP."""
+        in_floats = FLOAT_CONVERT * 2 + FLOAT_MULTIPLY + FLOAT_ADD
+        arithmetic = Resources(dsp=1) if self.style == "rtl" else in_floats
+        tables = sum((fabric.table(max(1, each.size // self.pe), FLOAT_BITS) for each in self.inputs[1:]), NOTHING)
+        return super().resources(fabric) + (arithmetic + tables + fabric.logic(adder_bit=FLOAT_BITS)) * self.pe
 
 
 @dataclass(frozen=True, eq=False)

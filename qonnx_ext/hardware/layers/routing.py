@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.values import input_of, inputs_of, set_attributes, shape_of
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
+from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.record import Folding, Layer, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops, repeated
 from qonnx_ext.ops.ranges import Range
@@ -50,9 +51,14 @@ class _WholePixelsOnMain(Layer):
 @record_of("DuplicateStreams")
 class DuplicateStreams(Routing):
     parallelism = "PE"
+    is_measured = True
 
     def schedule(self) -> Schedule:
         return replace(self.word_by_word(), restarts=False)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Vitis puts a register slice on each port."""
+        return fabric.logic(hls_layer=1, register_bit=self.input_width(0) * (1 + len(self.outputs)))
 
 
 @record_of("Reshape")
@@ -96,10 +102,20 @@ class UpsampleNearestNeighbour(_WholePixelsOnMain, Routing):
 
         return Schedule(self.output_words(), [needed], [EVERY_CYCLE], stages=6, restarts=is_from_main)
 
+    def resources(self, fabric: Fabric) -> Resources:
+        """It keeps a row of the image. FINN main's has no SIMD, and names the row's length differently."""
+        channels, pixels = self.attributes["NumChannels"], self.attributes.get("WI") or self.attributes["IFMDim"]
+        elements = self.attributes.get("SIMD", channels)
+        bits = elements * self.inputs[0].element_bits
+        row = fabric.memory(pixels * channels // elements, bits, is_dual_port=True)
+        return row + fabric.logic(hls_layer=3, register_bit=3 * bits)
+
 
 @record_of("FMPadding", "FMPadding_Pixel")
 class FMPadding(Routing):
     """Puts zeros around an image or, as FMPadding_Pixel, between its pixels."""
+
+    is_measured = True
 
     @classmethod
     def output_range(cls, inputs: Range) -> Range:
@@ -115,6 +131,10 @@ class FMPadding(Routing):
             row = new_width * folds
             needed = loops((height, down * row), (width, across * folds), (folds, 1), step=new_height * row)
         return replace(self.word_by_word(), needed=[needed])
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Counters for the row, the column and the fold, and a multiplexer for the zeros."""
+        return fabric.logic(hls_layer=1, register_bit=self.input_width(0))
 
 
 @record_of("StreamingSplit")
@@ -155,6 +175,11 @@ class StreamingConcat(_WholePixelsOnMain):
             return self.word_by_word()
         turns = _in_turn([tensor.channels // self.simd for tensor in self.inputs])
         return Schedule(self.output_words(), turns, [EVERY_CYCLE], stages=2)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """It chooses among its inputs or, on FINN main, passes a pixel of each on."""
+        elements = self.attributes.get("ElemsPerStream") or [self.simd] * len(self.inputs)
+        return fabric.logic(hls_layer=1, register_bit=sum(elements) * self.outputs[0].element_bits)
 
 
 def _inner_pixels(layer: Layer, image: Sequence[int], margins: Sequence[int]) -> Timetable:

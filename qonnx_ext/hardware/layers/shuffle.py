@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Folding, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, loops, repeated
@@ -30,6 +31,20 @@ class Shuffle(Routing):
 
     def schedule(self) -> Schedule | None:
         return None  # it depends on that chain
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """It holds two pages, in a bank for each of SIMD elements. A page is what the unmoved leading axes repeat."""
+        shape = self.attributes["transpose_in_shape"]
+        perm = self.attributes.get("perm") or [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        unmoved = sum(1 for _ in itertools.takewhile(lambda axis: perm[axis] == axis, range(len(perm))))
+        words, bits = 2 * math.prod(shape[unmoved:]) // self.simd, self.inputs[0].element_bits
+        counters = fabric.logic(hls_layer=1, counter_bit=words.bit_length())
+        if perm[-1] == len(perm) - 1:  # whole words move, through one ring buffer
+            ring = fabric.memory(1 << (words // 2).bit_length(), self.simd * bits, is_dual_port=True)
+            return counters + ring + fabric.logic(register_bit=3 * self.simd * bits)
+        # Each bank has its own address, and a crossbar on either side.
+        switching = fabric.logic(adder_bit=2 * words.bit_length(), kept_bit=2 * self.simd * bits)
+        return counters + (fabric.memory(words, bits, is_dual_port=True) + switching) * self.simd
 
 
 @record_of("InnerShuffle")

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.values import attribute, constant_of, input_of, set_attributes
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
+from qonnx_ext.hardware.fabric import NOTHING, Fabric, Resources
 from qonnx_ext.hardware.nodes import FLOAT, is_rtl
 from qonnx_ext.hardware.record import Layer, record_of
 from qonnx_ext.hardware.schedule import Schedule
@@ -23,6 +24,7 @@ _ANY_FLOAT = Range.between(-LARGEST_FLOAT, LARGEST_FLOAT / 2)  # the largest sta
 class Thresholding(Layer):
     input_types = ("inputDataType", "weightDataType")
     output_type = "outputDataType"
+    is_measured = True
 
     @classmethod
     def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:
@@ -50,6 +52,32 @@ class Thresholding(Layer):
         """The RTL makes a binary search, and has a queue for all the words that are in its pipeline."""
         search = self.inputs[1].shape[-1].bit_length() * (1 + self.attributes.get("deep_pipeline", 1))
         return replace(self.word_by_word(rtl_latency=search + 2), holds=search + 2 if self.style == "rtl" else 0)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Each PE of the RTL has a comparator and a table for each stage of its search. HLS has them for each step."""
+        source, thresholds = self.inputs[:2]
+        rows, steps = thresholds.shape[0], thresholds.shape[-1]
+        folds = max(1, rows // self.pe)
+        is_writeable = self.attributes.get("runtime_writeable_weights")
+        store, bits = (fabric.memory, thresholds.element_bits) if is_writeable else (fabric.table, thresholds.live_bits)
+        if self.style != "rtl":
+            table = store(folds, bits, self.attributes.get("ram_style", "distributed"))
+            # Comparisons with constants melt into one function of the input.
+            comparisons = steps if rows > 1 else min(steps, 2 ** max(0, source.element_bits - 4))
+            each = table * steps + fabric.logic(step_bit=comparisons * source.element_bits)
+            return fabric.logic(hls_layer=1) + each * self.pe
+        depths = [folds << stage for stage in range(steps.bit_length())]
+        tables = sum((store(depth, bits, self._memory_style(depth)) for depth in depths), NOTHING)
+        bits = len(depths) * source.element_bits
+        search = fabric.logic(search_bit=bits) if folds > 1 else fabric.logic(fixed_search_bit=bits)
+        return fabric.logic(rtl_layer=1) + (tables + search) * self.pe
+
+    def _memory_style(self, depth: int) -> str:
+        """Return the `ram_style` that the RTL gives to a table of this depth."""
+        from_uram, from_bram = (self.attributes.get(f"depth_trigger_{kind}", 0) for kind in ("uram", "bram"))
+        if 0 < from_uram <= depth:
+            return "ultra"
+        return "auto" if not from_bram else "block" if depth >= from_bram else "distributed"
 
 
 def table_of(node: ir.Node, port: int = 1) -> ThresholdTable:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qonnx_ext.graph.values import Shape
+from qonnx_ext.hardware.fabric import NOTHING, Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Layer, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, loops
@@ -21,7 +22,7 @@ class ConvolutionInputGenerator(Routing):
     """Gives the pixels under each position of a kernel: tap by tap, or with `parallel_window` all taps in one word."""
 
     output_type = "outputDataType"
-    is_window_generator = True
+    is_window_generator = is_measured = True
 
     @property
     def geometry(self) -> SlidingWindow:
@@ -51,6 +52,25 @@ class ConvolutionInputGenerator(Routing):
         if self.is_parallel or window.kernel == (1, 1):
             return _parallel_schedule(window, window.channels // self.simd)
         return _tap_by_tap_schedule(window, window.channels // self.simd)
+
+    def resources(self, fabric: Fabric) -> Resources:
+        """Counters around a ring buffer or, with `parallel_window`, around registers for the taps and line buffers."""
+        window, bits = self.geometry, self.input_width(0)
+        rows, columns, folds = window.rows, window.columns, window.channels // self.simd
+        style = self.attributes.get("ram_style", "distributed")
+        counter_bits = (rows.size * columns.size * folds).bit_length()
+        if self.style != "rtl":  # a memory for each row of the kernel, and for those that it reads ahead
+            lines = fabric.memory(columns.size * folds, bits, style, is_dual_port=True) * (rows.span + rows.stride)
+            return lines + fabric.logic(hls_window=1, register_bit=bits)
+        if self.is_parallel or window.kernel == (1, 1):
+            gap = (rows.dilation * columns.size - columns.span + 1) * folds - 1
+            line = fabric.memory(gap, bits, style, is_dual_port=True) if columns.size > 1 else NOTHING
+            # Between the taps of a row, the other folds wait in shift registers.
+            shifts = math.ceil((columns.dilation * folds - 1) / 32) * (math.prod(window.kernel) - 1) * bits
+            around = fabric.logic(counter_bit=counter_bits / 2, register_bit=self.output_width(0))
+            return around + Resources(lut=shifts) + line * (rows.kernel - 1)
+        ring = fabric.memory((window.buffered_pixels + window.spare_pixels) * folds, bits, style, is_dual_port=True)
+        return ring + fabric.logic(counter_bit=counter_bits, register_bit=bits)
 
 
 @dataclass(frozen=True)
