@@ -71,8 +71,8 @@ def step_streamline(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> Model
 
     def lower(editor: Editor) -> None:
         options = user_files.options_for_files(editor, cfg, extra.approximate)
-        if options.keeps_stock_layers and (saving := pipelines.withheld_saving(editor, options)):
-            tell(f"the layers stay as your configuration file knows them; without a file, we would save {saving}")
+        if options.keeps_stock_layers:
+            tell("the layers stay as your configuration file knows them, without the savings that would rename them")
         pipelines.lower(editor, options)
 
     result = rewrite(model, pipelines.streamline, lower, readable_names=True)

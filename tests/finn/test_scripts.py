@@ -161,7 +161,7 @@ def test_the_folding_file_of_a_stock_build_applies_unchanged(standalone, build, 
         ours = build(model, folding_config_file=folding, target_fps=None, **options)()
     lanes = [{node.name: attribute(node, "PE") for node in result.graph.node} for result in (ours, stock)]
     assert lanes[0].items() < lanes[1].items() and max(lanes[0].values()) > 1
-    assert standalone or "without a file, we would save" in capsys.readouterr().out
+    assert standalone or "without the savings that would rename them" in capsys.readouterr().out
 
 
 def test_a_folding_that_does_not_divide_stops_with_the_layer_and_the_choices(build, tmp_path):
