@@ -74,11 +74,12 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
         thresholds = input_of(node, 1)
         if datatype_of(node.outputs[0]) != "BIPOLAR" or not is_constant(thresholds):
             continue
-        reach = _Reach.of(node.outputs[0])
+        reach, source = _Reach.of(node.outputs[0]), input_of(node)
+        follows_dense_layer = _dense_weights(source.producer()) is not None and has_one_reader(source)
         if reach.ends_in_xnor_layers():
             _set_levels(node, reach, "BINARY", lowest=0.0)
             xnor_layers += reach.readers
-        elif fuses_thresholds and _follows_dense_layer(node) and reach.can_stay_bipolar():
+        elif fuses_thresholds and follows_dense_layer and reach.can_stay_bipolar():
             stay_bipolar.update(reach.tensors)
         else:  # two steps at each threshold lead from -1 to 1
             doubled = editor.constant(data_of(thresholds).repeat(2, axis=1), datatype=datatype_of(thresholds))
@@ -113,10 +114,6 @@ def _dense_weights(node: ir.Node | None) -> np.ndarray | None:
         return None
     weights = constant_of(input_of(node, 1))
     return weights if weights is not None and weights.ndim == 2 and Range.of_data(weights) else None
-
-
-def _follows_dense_layer(node: ir.Node) -> bool:
-    return _dense_weights(input_of(node).producer()) is not None and has_one_reader(input_of(node))
 
 
 def _set_levels(node: ir.Node, reach: _Reach, datatype: str, lowest: float) -> None:

@@ -127,9 +127,6 @@ class Lowering:
     def reshape(self, stream: ir.Value, shape: Shape) -> ir.Value:
         return typed_like(self.editor.reshape(stream, shape), stream)
 
-    def transpose(self, stream: ir.Value, perm: Shape) -> ir.Value:
-        return typed_like(self.editor.transpose(stream, perm), stream)
-
     def vectors(self, value: ir.Value, axis: int, in_order: bool = True) -> Vectors:
         """Read the tensor as vectors along one axis. The stream is transposed only if it cannot be read that way."""
         view = self.view_of(value).with_last(axis)
@@ -199,14 +196,14 @@ class Lowering:
         if len(shape) <= 1:
             return view.stream
         shape, perm = _on_finer_shape(shape_of(view.stream), shape, perm)
-        return self.transpose(self.reshape(view.stream, shape), perm)
+        return typed_like(self.editor.transpose(self.reshape(view.stream, shape), perm), view.stream)
 
     def _from_original(self, value: ir.Value, axis: int) -> ir.Value:
         """Return the original tensor, with one axis moved last."""
         self.restore([value])
         value, axes = self._restored.get(value, value), list(range(len(shape_of(value))))
         axes.append(axes.pop(axis))
-        return value if axes == sorted(axes) else self.transpose(value, tuple(axes))
+        return value if axes == sorted(axes) else typed_like(self.editor.transpose(value, axes), value)
 
 
 def numbered(shape: Shape) -> np.ndarray:

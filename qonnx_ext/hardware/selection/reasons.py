@@ -63,17 +63,15 @@ class Reason:
         named = {"node": self.node, "op_type": self.op_type, "code": self.code.value}
         return named | {"reason": self.cause, "advice": self.advice}
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, str]) -> Reason:
-        return cls(Cause(fields["code"]), fields["node"], fields["op_type"], fields["reason"], fields["advice"])
-
     def write_on(self, node: ir.Node) -> None:
         node.metadata_props[REASON_KEY] = json.dumps(self.to_dict())
 
     @classmethod
     def recorded_on(cls, node: ir.Node) -> Reason | None:
-        text = node.metadata_props.get(REASON_KEY)
-        return cls.from_dict(json.loads(text)) if text else None
+        if REASON_KEY not in node.metadata_props:
+            return None
+        fields = json.loads(node.metadata_props[REASON_KEY])
+        return cls(Cause(fields["code"]), fields["node"], fields["op_type"], fields["reason"], fields["advice"])
 
 
 def listed(reasons: Sequence[Reason]) -> list[str]:

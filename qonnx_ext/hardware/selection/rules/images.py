@@ -12,18 +12,18 @@ from qonnx_ext.graph.values import Shape, attribute, input_of, produced_by, shap
 from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.lowering.images import NO_PADS, repetitions
-from qonnx_ext.lowering.products import depthwise_kernel, is_zero_insertion
+from qonnx_ext.lowering.products import is_zero_insertion
 from qonnx_ext.lowering.views import numbered
 from qonnx_ext.ops.movement import move_data
 from qonnx_ext.ops.windows import Window, constant_padding, keeps_axes, pool_shift, pooled_axes
 
 
 def im2col(planner: Planner, node: ir.Node) -> Choice:
-    image, reader = _image(node), planner.sole_reader(node.outputs[0], "MatMul")
+    image = _image(node)
     if attribute(node, "pad_value", 0):
         raise Refusal("FINN pads with zeros only")
     # The order of a depthwise window suits only the layer that it is made for.
-    is_depthwise = reader is not None and depthwise_kernel(reader) is not None
+    is_depthwise = bool(attribute(node, "depthwise") and planner.sole_reader(node.outputs[0], "MatMul"))
     return Choice([window_layers(planner, image, _window_of(node), is_depthwise)], planner.role_for(image))
 
 
@@ -105,10 +105,8 @@ def global_sum(planner: Planner, node: ir.Node) -> Choice:
 
 def pad(planner: Planner, node: ir.Node) -> Choice:
     image = _image(node)
-    if attribute(node, "mode", "constant") != "constant":
-        raise Refusal("FINN pads with zeros only")
     amounts, fill = constant_padding(node)
-    if fill or amounts[:, [0, 3]].any() or (amounts < 0).any():
+    if fill or attribute(node, "mode", "constant") != "constant" or amounts[:, [0, 3]].any() or (amounts < 0).any():
         raise Refusal("FINN pads only the pixels of an image, and only with zeros")
     return Choice([padding_layer(planner, image, tuple(amounts[:, 1:3].reshape(-1).tolist()))], planner.role_for(image))
 

@@ -20,7 +20,7 @@ from qonnx_ext.lowering.views import integer_constant
 from qonnx_ext.ops.elementwise import elementwise_of
 from qonnx_ext.ops.multithreshold import ThresholdTable, channel_axis, read_table
 from qonnx_ext.ops.quantizers import Quantizer, read_quantizer
-from qonnx_ext.ops.ranges import Range, declared_range
+from qonnx_ext.ops.ranges import Range, declared_range, weighted_sum_range
 from qonnx_ext.scales.search import first_reaching
 
 _ROUNDING_ADDEND = 1.5 * 2**23  # a float32 this large has no fraction, so adding it rounds half to even
@@ -106,10 +106,11 @@ def _range_of(value: ir.Value) -> Range | None:
     """Return a tensor's declared range, narrowed by the weights before it. Stock FINN declares every product INT32."""
     declared, layer = declared_range(value), produced_by(value, "MatMul")
     weights = constant_of(input_of(layer, 1)) if layer else None
-    if declared is None or layer is None or weights is None or (inputs := declared_range(input_of(layer))) is None:
+    inputs = declared_range(input_of(layer)) if layer else None
+    if declared is None or inputs is None or weights is None or weights.ndim != 2:
         return declared
-    largest = float(np.abs(weights).sum(axis=0, dtype=np.float64).max()) * max(-inputs.min, inputs.max)
-    return Range.between(max(declared.min, -largest), min(declared.max, largest))
+    sums = weighted_sum_range(weights.T[None, :, :, None], inputs)
+    return Range.between(max(declared.min, sums.min), min(declared.max, sums.max))
 
 
 def _from_floats(planner: Planner, node: ir.Node, quantizer: Quantizer, levels: Range) -> ir.Value | None:
