@@ -24,8 +24,7 @@ from qonnx_ext.lowering.bipolar import annotate_doubled_counts, encode_bipolar_s
 from qonnx_ext.lowering.decomposition import decompose_convolutions
 from qonnx_ext.lowering.stuck_channels import fold_stuck_channels
 from qonnx_ext.ops.inference import infer, require_known_operators
-from qonnx_ext.ops.qdq import is_qdq
-from qonnx_ext.ops.quantizers import is_qonnx_quantizer
+from qonnx_ext.ops.quantizers import is_qdq, is_qonnx_quantizer
 from qonnx_ext.passes.cleanup.constants import compute_constant_quantizers, fold_constants, require_few_copies
 from qonnx_ext.passes.cleanup.float_types import compute_in_float32
 from qonnx_ext.passes.cleanup.fold_transposes import fold_reshapes, fold_transposes
@@ -37,11 +36,9 @@ from qonnx_ext.passes.convert.activations import QuantFilter, annotate_inputs, c
 from qonnx_ext.passes.convert.interpolation import convert_interpolations
 from qonnx_ext.passes.convert.truncating_pools import convert_truncating_pools
 from qonnx_ext.passes.convert.weights import extract_conv_biases, fold_weights
-from qonnx_ext.passes.formats.channels_last import import_channels_last
-from qonnx_ext.passes.formats.einsum import import_einsums
+from qonnx_ext.passes.formats.equivalents import import_channels_last, import_einsums, import_repeated_pixels
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
 from qonnx_ext.passes.formats.qoperators import import_qoperators
-from qonnx_ext.passes.formats.repeats import import_repeated_pixels
 from qonnx_ext.passes.formats.spelled_quantizers import import_spelled_quantizers, import_weight_grids
 from qonnx_ext.passes.streamline.propagate_scales import propagate_scales
 from qonnx_ext.passes.streamline.signs import fold_signs_backward, fold_signs_forward

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines
-from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import all_values, is_constant
@@ -38,7 +37,7 @@ class TensorQuantization:
 def tensor_quantization(model: ModelWrapper) -> dict[str, TensorQuantization]:
     """Describe, by tensor name, the graph inputs, the initializers and each result that an output needs."""
     editor = open_model(model)
-    names = [name for name in _by_name(editor) if name]
+    names = [value.name for value in all_values(editor.graph) if value.name]
     pipelines.make_static(editor)
     found: dict[str, TensorQuantization] = {}
 
@@ -48,15 +47,11 @@ def tensor_quantization(model: ModelWrapper) -> dict[str, TensorQuantization]:
                 found[value.name or ""] = _describe(analysis, value)
 
     pipelines.run(editor, partial(fold_weights, inspect=describe_weights), convert_qdq_to_quant)
-    values = _by_name(editor)
+    values = {value.name or "": value for value in all_values(editor.graph)}
     analysis = analyse_activations(editor, quantizers_stay=False)
     found |= {name: _describe(analysis, value) for name, value in values.items() if name not in found}
     absorbed = TensorQuantization(reason="it is part of a quantizer, or of a computation on constants")
     return {name: found.get(name, absorbed) for name in names}
-
-
-def _by_name(editor: Editor) -> dict[str, ir.Value]:
-    return {value.name or "": value for value in all_values(editor.graph)}
 
 
 def _describe(analysis: Analysis, value: ir.Value) -> TensorQuantization:

@@ -14,9 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.structure import reads
-from qonnx_ext.graph.values import inner_nodes, values_read
+from qonnx_ext.graph.values import describe, inner_nodes, values_read
 
 _Tensor = TypeVar("_Tensor")
 _Node = TypeVar("_Node")

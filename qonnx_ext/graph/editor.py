@@ -12,15 +12,17 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from qonnx_ext.graph.dead_nodes import remove_dead_nodes
-from qonnx_ext.graph.labels import ORIGIN_KEY, describe, origin_of
 from qonnx_ext.graph.names import NamePool
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import (
     ANNOTATIONS_KEY,
+    ORIGIN_KEY,
     Shape,
     all_values,
     annotations_of,
+    describe,
     make_attributes,
+    origin_of,
     set_datatype,
     shape_of,
     shared_shape,

@@ -9,7 +9,6 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor, Fact
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.names import give_readable_names
 from qonnx_ext.graph.opsets import adapt_to_opset
 from qonnx_ext.graph.serialization import read_proto, root_cause, write_proto
@@ -23,6 +22,7 @@ from qonnx_ext.graph.values import (
     QONNX_DOMAINS,
     all_values,
     annotations_of,
+    describe,
     is_finn_layer,
 )
 from qonnx_ext.graph.wrapper import LinearModelWrapper

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.structure import all_names, defined_names, subgraphs
+from qonnx_ext.graph.values import ORIGIN_KEY, origin_of
 
 
 class NamePool:

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
+    describe,
     inner_nodes,
     input_of,
     is_op,
@@ -46,7 +46,8 @@ def takes_settings_as_inputs(op_type: str, opset: int) -> bool:
 
 def adapt_to_opset(editor: Editor) -> None:
     """Rewrite each node in the form that the model's opset defines. A valid model keeps its meaning."""
-    if editor.opset < _OPSET_OF_INSERTED_TOPK and any(map(_is_inserted_topk, editor.graph)):
+    topks = (node for node in editor.graph if is_op(node, "TopK") and len(node.inputs) == 2)
+    if editor.opset < _OPSET_OF_INSERTED_TOPK and any("largest" in node.attributes for node in topks):
         _raise_opset(editor)
     if _was_given_a_fourth_axis(editor.graph):
         for node in editor.nodes("Reshape"):
@@ -66,10 +67,6 @@ def adapt_to_opset(editor: Editor) -> None:
             set_attributes(node, {"dilations": [*attribute(node, "dilations"), 1]})
         elif is_op(node, "STFT"):  # the shape inference of older onnx takes the wrong default
             set_attributes(node, {"onesided": attribute(node, "onesided", 1)})
-
-
-def _is_inserted_topk(node: ir.Node) -> bool:
-    return is_op(node, "TopK") and len(node.inputs) == 2 and "largest" in node.attributes
 
 
 def _was_given_a_fourth_axis(graph: ir.Graph) -> bool:

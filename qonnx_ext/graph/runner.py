@@ -17,9 +17,9 @@ from qonnx_ext.errors import InternalError, ModelError, ModelWarning
 from qonnx_ext.graph.editor import Editor, Fact
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import save_model
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.serialization import write_proto
+from qonnx_ext.graph.values import describe
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 
 Pass = Callable[[Editor], object]
@@ -87,9 +87,8 @@ def run(editor: Editor, *passes: Pass) -> bool:
 
 def name_of(apply: Pass) -> str:
     """Return the name of a pass's function. Give options by `functools.partial`, since a lambda has no name."""
-    while isinstance(apply, functools.partial):
-        apply = apply.func
-    return getattr(apply, "__name__", type(apply).__name__).strip("_<>")
+    function = apply.func if isinstance(apply, functools.partial) else apply
+    return getattr(function, "__name__", type(function).__name__).strip("_<>")
 
 
 def trace(editor: Editor, name: str) -> None:

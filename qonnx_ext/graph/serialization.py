@@ -54,7 +54,7 @@ def read_proto(proto: onnx.ModelProto, order: Sequence[int]) -> ir.Model:
     for info in source.value_info:
         described = values.get(info.name)
         if described is not None and described.type is None:
-            described.type, described.shape = _read_type(info.type.SerializeToString())
+            described.type, described.shape = read_type(info.type.SerializeToString())
     for annotation in source.quantization_annotation:
         if annotation.tensor_name in values:
             entries = {entry.key: entry.value for entry in annotation.quant_parameter_tensor_names[:] if entry.key}
@@ -136,7 +136,7 @@ def _copy_without(message: Any, *names: str) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_type(serialized: bytes) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
+def read_type(serialized: bytes) -> tuple[ir.TypeProtocol | None, ir.Shape | None]:
     """Decode a type and shape. One that cannot be read counts as missing, since shape inference replaces it anyway."""
     proto = onnx.TypeProto.FromString(serialized)
     try:

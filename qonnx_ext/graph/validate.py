@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 
 import onnx
-from google.protobuf.message import Message
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.dead_nodes import live_nodes, topological_order
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.structure import defined_names, reads, subgraphs
-from qonnx_ext.graph.values import QONNX_DOMAINS
+from qonnx_ext.graph.structure import all_messages, defined_names, reads, subgraphs
+from qonnx_ext.graph.values import QONNX_DOMAINS, describe
 
 
 def validate(model: onnx.ModelProto) -> list[int]:
@@ -27,20 +25,12 @@ def validate(model: onnx.ModelProto) -> list[int]:
 
 def _check_text(model: onnx.ModelProto) -> None:
     """Refuse text that is not UTF-8, for which protobuf hands out bytes."""
-    pending: list[Message] = [model]
-    seen_types: set[bytes] = set()  # a few types repeat all over a network, and are most of its messages
-    while pending:
-        for field, content in pending.pop().ListFields():
-            if isinstance(content, onnx.TypeProto):
-                if (serialized := content.SerializeToString()) not in seen_types:
-                    seen_types.add(serialized)
-                    pending.append(content)
-            elif field.type == field.TYPE_MESSAGE:
-                pending += [content] if isinstance(content, Message) else content[:]
-            elif field.type == field.TYPE_STRING:
-                for text in [content] if isinstance(content, (str, bytes)) else content[:]:
-                    if isinstance(text, bytes):
-                        raise ModelError(f"the model is damaged: the {field.name} {text[:60]!r} is not UTF-8 text")
+    for message in all_messages(model):
+        for field, content in message.ListFields():
+            texts = [content] if isinstance(content, (str, bytes)) else content
+            for text in texts if field.type == field.TYPE_STRING else ():
+                if isinstance(text, bytes):
+                    raise ModelError(f"the model is damaged: the {field.name} {text[:60]!r} is not UTF-8 text")
 
 
 def _check_inlined_size(model: onnx.ModelProto) -> None:

@@ -1,4 +1,4 @@
-"""Reading values and nodes of the IR: shapes, constants, attributes and QONNX annotations."""
+"""Reads values and nodes of the IR: names for messages, shapes, constants, attributes and QONNX annotations."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
 
 QONNX_DOMAIN = "qonnx.custom_op.general"
 FORMER_QONNX_DOMAINS = ("finn", "finn.custom_op.general", "onnx.brevitas")
@@ -19,6 +19,7 @@ CHANNELS_LAST_DOMAIN = "qonnx.custom_op.channels_last"
 HARDWARE_BACKEND = "fpgadataflow"
 HARDWARE_DOMAIN = f"finn.custom_op.{HARDWARE_BACKEND}"
 DATATYPE_KEY, LAYOUT_KEY, SPARSITY_KEY = "finn_datatype", "tensor_layout", "tensor_sparsity"
+ORIGIN_KEY = "qonnx_ext.origin"  # in a node's metadata
 ANNOTATIONS_KEY = "qonnx_ext.annotations"  # in a value's `meta`
 
 Shape = tuple[int, ...]
@@ -29,6 +30,20 @@ _ATTRIBUTE_TYPES = {
     str: ir.AttributeType.STRING,
     list: ir.AttributeType.INTS,
 }
+
+
+def origin_of(node: ir.Node | onnx.NodeProto) -> str:
+    """Return the node's name in the user's file. An unnamed node goes by its first output."""
+    if isinstance(node, ir.Node):
+        return node.metadata_props.get(ORIGIN_KEY) or node.name or next((v.name for v in node.outputs if v.name), "")
+    recorded = [entry.value for entry in node.metadata_props if entry.key == ORIGIN_KEY]
+    return next(filter(None, (*recorded, node.name, *node.output)), "")
+
+
+def describe(node: ir.Node | onnx.NodeProto) -> str:
+    """Name a node for a message, as it is named in the user's file."""
+    op_type = node.op_type if node.op_type.isidentifier() else repr(node.op_type)
+    return f"{op_type} node {origin_of(node)!r}"
 
 
 def static_shape(value: ir.Value) -> Shape | None:

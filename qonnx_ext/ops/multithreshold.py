@@ -14,9 +14,18 @@ from onnx import helper
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import QONNX_DOMAIN, Shape, attribute, constant_of, input_of, set_datatype, shape_of
+from qonnx_ext.graph.values import (
+    QONNX_DOMAIN,
+    Shape,
+    attribute,
+    constant_of,
+    describe,
+    input_of,
+    set_datatype,
+    shape_of,
+)
+from qonnx_ext.ops.quantizers import level_bounds
 from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range, float32_ceiling
 from qonnx_ext.ops.runtime import custom_op
 
@@ -264,13 +273,9 @@ def _reshaped(editor: Editor, source: ir.Value, shape: Shape, bounds: Range | No
 
 def _filled_to_datatype(table: ThresholdTable, levels: Range) -> ThresholdTable:
     """Drop unused steps, then pad, since hardware wants one step per value of the output type, or one fewer."""
-    full = Range.of_datatype(levels.datatype)
-    assert full is not None
-    lowest, highest = full.min, full.max
-    if full.min < levels.min < 0:  # a narrow signed range
-        lowest += 1
-    if full.min == 0 and 1 < levels.max == full.max - 1:  # a narrow unsigned one
-        highest -= 1
+    full = Range.between(*level_bounds(np.array(levels.bits), signed=levels.min < 0, narrow=False))
+    lowest = full.min + (full.min < levels.min < 0)  # one more for a narrow signed range
+    highest = full.max - (full.min == 0 and 1 < levels.max == full.max - 1)  # one fewer for a narrow unsigned one
     table.channels.require_room_for(highest - lowest)
     used = table.thresholds[:, levels.min - table.lowest : levels.max - table.lowest]
     return replace(table, thresholds=used, lowest=levels.min).filled(Range.between(lowest, highest))

@@ -14,9 +14,8 @@ from onnx import helper
 from qonnx.custom_op import registry
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import constant_of, inputs_of, opset_of
+from qonnx_ext.graph.values import constant_of, describe, inputs_of, opset_of
 from qonnx_ext.ops.qoperators import QOPERATORS, with_all_inputs
 
 Kernel = Callable[[Sequence[np.ndarray | None]], list[np.ndarray]]

@@ -10,16 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor, effective_steps
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import constant_of, inputs_of, is_constant, is_op, producer_of, static_shape
+from qonnx_ext.graph.values import constant_of, describe, inputs_of, is_constant, is_op, producer_of, static_shape
 from qonnx_ext.ops.elementwise import RELU
-from qonnx_ext.ops.qdq import is_qdq
+from qonnx_ext.ops.quantizers import is_qdq
 from qonnx_ext.ops.ranges import MAX_INTEGER, Range, declared_range
-from qonnx_ext.scales.form import Expression, FloatInput, Form, NoRule, ScaledIntegers, scaled
+from qonnx_ext.scales.form import Expression, FloatInput, Form, Need, NoRule, ScaledIntegers, scaled
 from qonnx_ext.scales.integer_graph import IntegerGraph
 from qonnx_ext.scales.multipliers import exact_unit
-from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.piecewise import on_integers
 
 Rule = Callable[["Analysis", ir.Node], Sequence[Form]]

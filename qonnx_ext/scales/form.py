@@ -6,6 +6,7 @@ replayed.
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -137,6 +138,17 @@ def scaled(scale: ArrayLike, bias: ArrayLike = 0.0) -> Expression:
     if scale.ndim == bias.ndim == 0 and (scale, bias) == (1, 0):
         return BASE
     return Expression(_SCALED, BASE, scale, bias)
+
+
+class Need(enum.IntEnum):
+    """What a tensor's readers need of it, which decides which of its integer forms is worth building.
+
+    A form that meets one need also meets those before it.
+    """
+
+    FLOATS = 0  # only graph outputs and float operators follow
+    ORDER = 1  # thresholds follow, which take any function of an integer
+    INTEGERS = 2  # a layer, a sum or the like follows, which takes `scale * integer + bias`
 
 
 class FloatInput(Refusal):

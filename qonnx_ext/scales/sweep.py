@@ -1,4 +1,8 @@
-"""The walk forward that gives each tensor a form, and the switch from the original graph to the integer one."""
+"""The walks of scale propagation.
+
+One goes back to find what the readers of each tensor need, one forward to give each tensor a form, and one
+back again to switch from the original graph to the integer one.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,18 @@ from qonnx_ext.graph.values import (
     set_datatype,
     values_read,
 )
+from qonnx_ext.ops.elementwise import ALL_OP_TYPES
 from qonnx_ext.ops.layers import LAYERS
+from qonnx_ext.ops.movement import is_movement
 from qonnx_ext.ops.quantizers import is_integer_quantizer
+from qonnx_ext.ops.traits import Trait, operators
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.form import Form
-from qonnx_ext.scales.needs import Need, needs_of
-from qonnx_ext.scales.rules import ACTIVATION_RULES, RULES_BEFORE_CONVERSION, WEIGHT_RULES
+from qonnx_ext.scales.form import Form, Need
+from qonnx_ext.scales.rules import ACTIVATION_RULES, REDUCTIONS, RULES_BEFORE_CONVERSION, WEIGHT_RULES
+
+_READ_INTEGERS = frozenset({*operators(Trait.LAYER | Trait.RANKS), "QuantAvgPool2d"})
+_PASS_FUNCTIONS_ON = frozenset({*ALL_OP_TYPES, *operators(Trait.MAXIMUM), "Concat", "Cast"})
+_PASS_INTEGERS_ON = frozenset({*REDUCTIONS, "AveragePool", "Pad"})
 
 
 def analyse_activations(editor: Editor, quantizers_stay: bool = True) -> Analysis:
@@ -28,7 +38,7 @@ def analyse_activations(editor: Editor, quantizers_stay: bool = True) -> Analysi
     Unless `quantizers_stay`, QONNX's quantizers are taken for the thresholds that they will become.
     """
     rules, need = (ACTIVATION_RULES, Need.INTEGERS) if quantizers_stay else (RULES_BEFORE_CONVERSION, Need.ORDER)
-    analysis = Analysis(editor, rules, needs_of(editor.graph, of_quantizers=need))
+    analysis = Analysis(editor, rules, _needs_of(editor.graph, of_quantizers=need))
     for node in editor.nodes():
         if not is_constant(node.outputs[0]):
             analysis.visit(node)
@@ -108,3 +118,43 @@ def _rebuilt(analysis: Analysis, value: ir.Value, form: Form) -> ir.Value | None
     steps = effective_steps(("Mul", scale), ("Add", bias))
     is_as_short = form.distance is not None and form.distance <= len(steps)
     return None if is_as_short else editor.add_arithmetic(form.base, *steps)
+
+
+def _needs_of(graph: ir.Graph, of_quantizers: Need) -> dict[ir.Value, Need]:
+    """Return the highest need among each tensor's readers. Tensors that are needed only as `FLOATS` are left out."""
+    nodes = list(graph)
+    joins = _joins(nodes)
+    needs: dict[ir.Value, Need] = {}
+    for node in reversed(nodes):
+        behind = max(needs.get(value, Need.FLOATS) for value in node.outputs)
+        if node.op_type == "MultiThreshold":
+            need = Need.ORDER
+        elif node.op_type in operators(Trait.INTEGER_QUANTIZER):
+            need = of_quantizers
+        elif node.op_type in _READ_INTEGERS:
+            need = Need.INTEGERS
+        elif behind is Need.FLOATS:
+            continue
+        elif node not in joins and (node.op_type in _PASS_FUNCTIONS_ON or is_movement(node)):
+            need = behind
+        elif node in joins or node.op_type in _PASS_INTEGERS_ON:
+            need = Need.INTEGERS
+        else:
+            continue
+        for value in inputs_of(node):
+            needs[value] = max(need, needs.get(value, need))
+    return needs
+
+
+def _joins(nodes: list[ir.Node]) -> set[ir.Node]:
+    """Return the elementwise nodes that read two tensors, and not two functions of one as SiLU's Mul does."""
+    joins = set()
+    root_of: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        if node.op_type in ALL_OP_TYPES:
+            roots = {root_of.get(value, value) for value in inputs_of(node) if not is_constant(value)}
+            if len(roots) == 1:
+                root_of[node.outputs[0]] = roots.pop()
+            else:
+                joins.add(node)
+    return joins

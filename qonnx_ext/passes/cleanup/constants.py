@@ -10,11 +10,18 @@ import onnx_ir as ir
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import constant_of, input_of, inputs_of, is_constant, is_op, static_shape, values_read
+from qonnx_ext.graph.values import (
+    constant_of,
+    describe,
+    input_of,
+    inputs_of,
+    is_constant,
+    is_op,
+    static_shape,
+    values_read,
+)
 from qonnx_ext.ops.inference import compute_constants
-from qonnx_ext.ops.qdq import is_qdq, passes_levels_on
-from qonnx_ext.ops.quantizers import is_integer_quantizer, read_quantizer
+from qonnx_ext.ops.quantizers import is_integer_quantizer, is_qdq, passes_levels_on, read_quantizer
 from qonnx_ext.ops.runtime import run_custom_op
 
 

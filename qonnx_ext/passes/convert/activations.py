@@ -12,12 +12,12 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.runner import run
 from qonnx_ext.graph.values import (
     attribute,
     datatype_of,
+    describe,
     input_of,
     inputs_of,
     is_constant,

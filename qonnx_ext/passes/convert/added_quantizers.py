@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor, Fact
-from qonnx_ext.graph.labels import ORIGIN_KEY, describe
 from qonnx_ext.graph.values import (
+    ORIGIN_KEY,
     QONNX_DOMAIN,
     Shape,
     attribute,
     constant_of,
+    describe,
     input_of,
     is_constant,
     is_op,

@@ -8,8 +8,17 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import constant_of, input_of, is_constant, is_op
 from qonnx_ext.ops.movement import is_movement
-from qonnx_ext.ops.qdq import integer_type_range, is_qdq, passes_levels_on, qdq_parameters, trace_levels
-from qonnx_ext.ops.quantizers import Quantizer, add_quant, add_rounding_first, read_quantizer
+from qonnx_ext.ops.quantizers import (
+    Quantizer,
+    add_quant,
+    add_rounding_first,
+    integer_type_range,
+    is_qdq,
+    passes_levels_on,
+    qdq_parameters,
+    read_quantizer,
+    trace_levels,
+)
 from qonnx_ext.ops.traits import Trait, has_trait
 
 _PICK_AMONG_OPERANDS = ("Concat", "Pad", "Clip", "Relu", "Max", "Min")

@@ -12,9 +12,8 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import attribute, constant_of, has_static_shapes, input_of, is_op, optional_input, shape_of
 from qonnx_ext.ops.arrays import along, fits, shrink
 from qonnx_ext.ops.movement import channels_first_shape, to_channels_first, to_channels_last
-from qonnx_ext.ops.qdq import QDQ_DOMAINS, integer_type_range
 from qonnx_ext.ops.qoperators import DYNAMIC_QUANTIZERS, QOPERATORS, Grid, QOperator, dynamic_quantizer_of
-from qonnx_ext.ops.quantizers import add_quant
+from qonnx_ext.ops.quantizers import QDQ_DOMAINS, add_quant, integer_type_range
 
 _ADVICE = "quantize the model statically, for example with onnxruntime.quantization.quantize_static"
 
@@ -53,14 +52,13 @@ def _import(editor: Editor, node: ir.Node, operator: QOperator) -> None:
         editor.replace(output, _quantized(editor, result, parameters, output, operator.rounds_last))
     else:
         readers = output.consumers()
-        if output.is_graph_output() or not all(_casts_to_float(reader, editor) for reader in readers):
+        are_casts = (
+            is_op(r, "Cast") and r.outputs[0].dtype == ir.DataType.FLOAT and r.graph is editor.graph for r in readers
+        )
+        if output.is_graph_output() or not all(are_casts):
             raise Refusal("its sums are read as int32, and float32 may not hold them", Cause.NOT_FLOAT32)
         for reader in readers:
             editor.replace(reader.outputs[0], result)
-
-
-def _casts_to_float(node: ir.Node, editor: Editor) -> bool:
-    return is_op(node, "Cast") and node.outputs[0].dtype == ir.DataType.FLOAT and node.graph is editor.graph
 
 
 def _on_floats(editor: Editor, node: ir.Node, operator: QOperator) -> ir.Value:

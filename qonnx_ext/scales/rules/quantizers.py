@@ -18,7 +18,7 @@ from qonnx_ext.ops.elementwise import MAX, MIN, RELU
 from qonnx_ext.ops.quantizers import Quantizer, read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.form import BASE, Expression, FloatInput, Form, ScaledIntegers, scaled
+from qonnx_ext.scales.form import BASE, Expression, Form, ScaledIntegers, scaled
 from qonnx_ext.scales.piecewise import at_least, at_most
 from qonnx_ext.scales.ratios import FLOAT64_NOISE, denominators, whole_quotient
 
@@ -40,8 +40,11 @@ def requantization(analysis: Analysis, node: ir.Node) -> list[Form]:
         steps = _steps_of_integers(analysis, node, source, function, is_clipped=bool(clips))
     elif function is BASE:
         steps = _divided(analysis, quantizer, form.base)
+    elif (activation := analysis.integers_if_any(quantizer.source)) is not None:
+        line, clips = scaled(activation.scale, activation.bias), []
+        steps = _steps_of_integers(analysis, node, activation, line, is_clipped=True)
     else:
-        steps, clips = _steps_of_activation(analysis, node, quantizer), []
+        steps, clips = _divided(analysis, quantizer, quantizer.source), []
     levels = steps if isinstance(steps, ScaledIntegers) else _rounded(analysis, node, steps, clips)
     output = levels.plus(-quantizer.zero_point).times(quantizer.scale)
     for clip in clips:
@@ -68,14 +71,6 @@ def _without_clips(function: Expression) -> tuple[Expression, list[Expression]]:
 
 def _limit_of(clip: Expression) -> np.ndarray:
     return next((x for x in clip.operands if isinstance(x, np.ndarray)), np.zeros((), np.float32))
-
-
-def _steps_of_activation(analysis: Analysis, node: ir.Node, quantizer: Quantizer) -> ir.Value | ScaledIntegers:
-    try:
-        source = analysis.integers(quantizer.source)
-    except FloatInput:
-        return _divided(analysis, quantizer, quantizer.source)
-    return _steps_of_integers(analysis, node, source, scaled(source.scale, source.bias), is_clipped=True)
 
 
 def _steps_of_integers(

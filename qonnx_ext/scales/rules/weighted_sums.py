@@ -14,9 +14,8 @@ from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
 from qonnx_ext.ops.layers import Layer
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.scales.analysis import Analysis
-from qonnx_ext.scales.form import Form, ScaledIntegers
+from qonnx_ext.scales.form import Form, Need, ScaledIntegers
 from qonnx_ext.scales.multipliers import centered, exact_unit, on_one_scale, without_bias
-from qonnx_ext.scales.needs import Need
 from qonnx_ext.scales.ratios import whole_quotient
 
 _MAX_WEIGHT_MULTIPLIER = 16  # each doubling costs the weights a bit

@@ -14,7 +14,7 @@ from qonnx_ext.ops.quantizers import read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.form import BASE, Expression, Form, scaled
-from qonnx_ext.scales.rules.movement import movement
+from qonnx_ext.scales.rules.movement_and_pools import movement
 from qonnx_ext.scales.rules.weighted_sums import product_scale
 
 
