@@ -7,7 +7,6 @@ Each stage is a function of an Editor. The transformations, the commands and the
 
 from __future__ import annotations
 
-import dataclasses
 from functools import partial
 
 from qonnx_ext.graph.editor import Editor, Fact
@@ -15,7 +14,6 @@ from qonnx_ext.graph.runner import Pass as Pass
 from qonnx_ext.graph.runner import contract
 from qonnx_ext.graph.runner import rewrite as rewrite
 from qonnx_ext.graph.runner import run as run
-from qonnx_ext.hardware.cost import Cost, cost_of_graph
 from qonnx_ext.hardware.requantization import replace_even_tables
 from qonnx_ext.hardware.selection.obstacles import record_reasons
 from qonnx_ext.hardware.selection.planning import Plan, carry_out, plan
@@ -153,19 +151,6 @@ def plan_for(editor: Editor, options: Options) -> Plan:
 def make_layers(editor: Editor, chosen: Plan) -> None:
     """Put the planned layers in place of their nodes, and give them their datatypes."""
     run(editor, partial(carry_out, chosen=chosen), partial(replace_even_tables, options=chosen.options))
-
-
-def withheld_saving(editor: Editor, options: Options) -> Cost | None:
-    """Return what a streamlined graph's hardware costs more, because it keeps the layers that stock FINN would make."""
-
-    def cost_with(variant: Options) -> Cost:
-        copy, _ = editor.fork()
-        make_layers(copy, plan_for(copy, variant))
-        return cost_of_graph(copy.graph)
-
-    with_savings = dataclasses.replace(options, keeps_stock_layers=False, requant_from_bits=None)
-    saving = cost_with(options) - cost_with(with_savings)
-    return saving if saving.memory > 0 or saving.work > 0 else None
 
 
 # 7. Fold: FINN first chooses HLS or RTL for each layer, so `finn/steps.py` calls `hardware/folding.py` from here on.

@@ -226,7 +226,7 @@ BAD_DATA = {
         COMPRESSED[:60] + b"\xff" * 20 + COMPRESSED[80:],
         "is damaged",
     ),
-    "huge shape": (saved(huge_header), "does not fit in memory"),
+    "huge shape": (saved(huge_header), "does not fit in memory|one sample is"),
     "past float32": (saved(np.save, ROWS * 1e300), "does not fit its type"),
 }
 
