@@ -216,6 +216,10 @@ def _explain_difference(
         report.notes.append(f"on {len(samples)} of the samples, the outputs differ {cause}")
         return
     report.problems = verdict.problems or [f"The outputs differ, and the cause is unknown: {verdict.unverified}."]
+    report.notes.append(
+        f"{len(samples)} of the samples differ, though each layer's code does what the layer says. Made samples "
+        "include ties, which stock FINN's thresholds may round the other way; --inputs takes your own"
+    )
     if verdict.divergence is not None:
         report.first_wrong_layer = verdict.divergence.node
         report.problems.insert(0, f"The first layer that differs is {verdict.divergence}.")

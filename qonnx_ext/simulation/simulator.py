@@ -52,6 +52,7 @@ class _Simulator:
         self._model, self._frames, self._progress = design.model, frames, progress
         self._reference = Program(plain_layers(design.model))
         self._reference_nodes = {node.name: node for node in self._reference.nodes}
+        self._producers = {name: node for node in design.model.graph.node for name in node.output}
         self._not_run = dict(design.without_code)
         self._units: dict[str, list[Unit]] = {}  # by layer
         self._commands: dict[Unit, list[str | Path]] = {}
@@ -69,6 +70,8 @@ class _Simulator:
             except WrongLayer as fault:
                 result.wrong[node.name] = str(fault)
                 return result
+            except CannotSimulate as reason:
+                self._not_run[node.name] = str(reason)
             if node.name not in self._not_run:
                 result.right.append(node.name)
         result.outputs = [self._values[value.name] for value in graph.output]
@@ -78,8 +81,8 @@ class _Simulator:
         for node in (node for node in self._model.graph.node if node.name not in self._not_run):
             try:
                 self._units[node.name] = units_of(self._model, getCustomOp(node))
-            except CannotSimulate as reason:
-                self._not_run[node.name] = str(reason)
+            except Exception as reason:  # FINN's layers check their folding by assertions
+                self._not_run[node.name] = str(reason) or repr(reason)
         for style, compiler in (("HLS", HlsCompiler), ("RTL", RtlCompiler)):
             layers = {unit: name for name, units in self._units.items() for unit in units}
             if units := [unit for unit in layers if unit.is_hls == (style == "HLS")]:
@@ -100,20 +103,17 @@ class _Simulator:
             self._commands |= {unit: [program, *compiler.arguments(unit, self._frames)] for unit in units}
 
     def _run_layer(self, node: onnx.NodeProto) -> None:
-        layer, wanted = getCustomOp(node), self._wanted(node)
-        try:
-            streams = None if node.name in self._not_run else self._run_units(layer)
-        except CannotSimulate as reason:
-            streams, self._not_run[node.name] = None, str(reason)
-        for index, (name, want) in enumerate(zip(node.output, wanted, strict=True)):
-            datatype, order = self._output_datatype(layer, index), self._stream_order(layer, want.shape[1])
+        wanted = self._wanted(node)
+        self._values.update(zip(node.output, wanted, strict=True))
+        if node.name in self._not_run:
+            return
+        layer = getCustomOp(node)
+        for index, (name, words) in enumerate(zip(node.output, self._run_units(layer))):
+            datatype = self._output_datatype(layer, index)
             values_per_word = int(at_port(layer.get_folded_output_shape, index)[-1])
-            if streams is None:
-                self._words[name], self._values[name] = pack(want[:, order], datatype, values_per_word), want
-                continue
-            streamed = unpack(streams[index], datatype, values_per_word).reshape(self._frames, -1)
-            self._words[name], self._values[name] = streams[index], streamed[:, np.argsort(order)]
-            _require_equal(self._values[name], want, datatype)
+            streamed = unpack(words, datatype, values_per_word).reshape(self._frames, -1)
+            self._words[name], self._values[name] = words, streamed[:, np.argsort(self._stream_order(name))]
+            _require_equal(self._values[name], wanted[index], datatype)
 
     def _wanted(self, node: onnx.NodeProto) -> list[Frames]:
         """Compute the layer's outputs from the inputs that it really gets."""
@@ -139,14 +139,15 @@ class _Simulator:
         return self._run_unit(unit, feeds)
 
     def _input_words(self, layer: Layer, index: int) -> Words:
+        """Take the words of the layer before, or else pack the values as FINN's driver does."""
         name = layer.onnx_node.input[index]
         if name in self._words:
             return self._words.pop(name)
-        values, datatype = self._values[name], self._model.get_tensor_datatype(name)  # as FINN's driver packs them
+        values, datatype = self._values[name][:, self._stream_order(name)], self._model.get_tensor_datatype(name)
         values_per_word = int(at_port(layer.get_folded_input_shape, index)[-1])
         words = pack(values, datatype, values_per_word)
         if datatype.is_integer() and (unpack(words, datatype, values_per_word) != values.ravel()).any():
-            raise WrongLayer(f"takes {datatype.name}, but the host gives it {values.min():g} to {values.max():g}")
+            raise WrongLayer(f"takes {datatype.name}, but is given {values.min():g} to {values.max():g}")
         return words
 
     def _run_unit(self, unit: Unit, feeds: dict[str, Words]) -> list[Words]:
@@ -167,14 +168,16 @@ class _Simulator:
             return self._model.get_tensor_datatype(name)
         return at_port(layer.get_output_datatype, index)
 
-    def _stream_order(self, layer: Layer, size: int) -> np.ndarray:
+    def _stream_order(self, tensor: str) -> np.ndarray:
         """Tell which element of a frame comes when. Depthwise windows come one group of channels at a time."""
-        node, order = layer.onnx_node, np.arange(size)
-        if node.op_type.startswith(WIDTH_CONVERTER) and (source := self._model.find_producer(node.input[0])):
-            return self._stream_order(getCustomOp(source), size)
-        if node.op_type.startswith("ConvolutionInputGenerator") and layer.get_nodeattr("depthwise"):
-            simd, channels, kernel = map(layer.get_nodeattr, ("SIMD", "IFMChannels", "ConvKernelDim"))
-            return order.reshape(-1, math.prod(kernel), channels // simd, simd).swapaxes(1, 2).ravel()
+        node, order = self._producers.get(tensor), np.arange(self._values[tensor].shape[1])
+        if node is not None and node.op_type.startswith(WIDTH_CONVERTER):
+            return self._stream_order(node.input[0])
+        if node is not None and node.op_type.startswith("ConvolutionInputGenerator"):
+            names = ("depthwise", "SIMD", "IFMChannels", "ConvKernelDim")
+            is_depthwise, simd, channels, kernel = map(getCustomOp(node).get_nodeattr, names)
+            if is_depthwise:
+                return order.reshape(-1, math.prod(kernel), channels // simd, simd).swapaxes(1, 2).ravel()
         return order
 
 

@@ -47,6 +47,39 @@ void FMPadding_Pixel_Nonsquare(hls::stream<T> &in, hls::stream<T> &out) {
       for (unsigned fold = 0; fold < Channels / SIMD; fold++) out.write(x % StrideX || y % StrideY ? T(0) : in.read());
 }
 
+template <unsigned Width, unsigned Height, unsigned Left, unsigned Right, unsigned Top, unsigned Bottom,
+          unsigned Channels, unsigned SIMD, class, class T>
+void FMPadding_nonsquare_Batch(hls::stream<T> &in, hls::stream<T> &out, unsigned frames) {
+  for (unsigned pixel = 0; pixel < frames * Height * Width; pixel++) {
+    unsigned const y = pixel / Width % Height, x = pixel % Width;
+    bool const is_inside = Top <= y && y < Height - Bottom && Left <= x && x < Width - Right;
+    for (unsigned fold = 0; fold < Channels / SIMD; fold++) out.write(is_inside ? in.read() : T(0));
+  }
+}
+
+template <unsigned, unsigned Side, unsigned Before, unsigned Behind, unsigned Channels, unsigned SIMD, class TI, class S>
+void FMPadding_Batch(S &in, S &out, unsigned frames) {
+  FMPadding_nonsquare_Batch<Side, Side, Before, Behind, Before, Behind, Channels, SIMD, TI>(in, out, frames);
+}
+
+// FINN main's DownSampler.
+template <unsigned Height, unsigned Width, unsigned Folds, unsigned Stride, class S>
+void keep_strided_pixels(S &in, S &out, unsigned frames) {
+  for (unsigned pixel = 0; pixel < frames * Height * Width; pixel++)
+    for (auto const &word : read_words(in, Folds))
+      if (pixel / Width % Height % Stride == 0 && pixel % Width % Stride == 0) out.write(word);
+}
+
+template <unsigned Channels, unsigned, unsigned Side, unsigned SIMD, unsigned Stride, class S>
+void ConvolutionInputGenerator_2D_kernel1(S &in, S &out, unsigned frames) {
+  keep_strided_pixels<Side, Side, Channels / SIMD, Stride>(in, out, frames);
+}
+
+template <unsigned Channels, unsigned, unsigned Length, unsigned SIMD, unsigned Stride, class S>
+void ConvolutionInputGenerator_1D_kernel1(S &in, S &out, unsigned frames) {
+  keep_strided_pixels<1, Length, Channels / SIMD, Stride>(in, out, frames);
+}
+
 template <unsigned Height, unsigned Width, unsigned Folds, unsigned North, unsigned East, unsigned South, unsigned West,
           class T>
 void crop(hls::stream<T> &in, hls::stream<T> &out) {

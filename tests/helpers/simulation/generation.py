@@ -22,13 +22,13 @@ class Design:
 def estimate(model, folder, **options):
     """The options are those of `DataflowBuildConfig`."""
     config = upstream.builder_module("build_dataflow_config")
+    defaults = {"steps": replace_steps(config.estimate_only_dataflow_steps), "target_fps": 1000, "fpga_part": PART}
     settings = config.DataflowBuildConfig(
         output_dir=str(folder),
-        steps=replace_steps(config.estimate_only_dataflow_steps),
         synth_clk_period_ns=10.0,
         generate_outputs=[config.DataflowOutputType.ESTIMATE_REPORTS],
         enable_build_pdb_debug=False,
-        **{"target_fps": 1000, "fpga_part": PART, **options},
+        **defaults | options,
     )
     path = str(folder / "model.onnx")
     model.save(path)

@@ -1,0 +1,33 @@
+"""Styles and memories that a folding or specialization file may ask for."""
+
+import pytest
+from qonnx.custom_op.registry import getCustomOp
+
+from qonnx_ext.finn import step_minimize_bit_width
+from qonnx_ext.hardware.nodes import without_style
+from tests.helpers import networks
+from tests.helpers.simulation.checks import FOLDINGS, assert_same_as_model
+from tests.helpers.simulation.generation import estimate, generate_code
+
+pytestmark = [pytest.mark.hardware, pytest.mark.finn]
+
+
+@pytest.mark.parametrize(
+    ("make", "folding", "mem_modes"),
+    [
+        (networks.depthwise_and_dilated, "parallel", {"MVAU": "internal_embedded", "VVAU": "internal_embedded"}),
+        (networks.xnor_into_a_narrow_quantizer, "default", {"MVAU": "internal_embedded"}),
+        (networks.depthwise_and_dilated, "standalone", {"Thresholding": "internal_decoupled"}),
+    ],
+)
+def test_the_memories_of_hls_layers(make, folding, mem_modes, simulator, tmp_path):
+    model = networks.network(make)
+    design, settings = estimate(model, tmp_path, **FOLDINGS[folding])
+    nodes = [node for node in design.layers.graph.node if without_style(node.op_type) in mem_modes]
+    assert {without_style(node.op_type) for node in nodes} == set(mem_modes)
+    for node in nodes:
+        kind = without_style(node.op_type)
+        node.op_type, node.domain = f"{kind}_hls", "finn.custom_op.fpgadataflow.hls"
+        getCustomOp(node).set_nodeattr("mem_mode", mem_modes[kind])
+    design.layers = step_minimize_bit_width(design.layers, settings)  # the datatypes depend on the style
+    assert_same_as_model(simulator, generate_code(design, settings), model)
