@@ -1,5 +1,6 @@
 """Build steps for FINN's `build_dataflow`. Only this package imports FINN, and only when a step runs."""
 
+from qonnx_ext.finn.fifos import SizeFIFOs, step_size_fifos
 from qonnx_ext.finn.step_lists import replace_steps
 from qonnx_ext.finn.steps import (
     step_apply_folding_config,
@@ -19,6 +20,7 @@ from qonnx_ext.finn.steps import (
 )
 
 __all__ = [
+    "SizeFIFOs",
     "replace_steps",
     "step_apply_folding_config",
     "step_convert_to_hw",
@@ -29,6 +31,7 @@ __all__ = [
     "step_minimize_bit_width_initial",
     "step_prepare_synthesis",
     "step_qonnx_to_finn",
+    "step_size_fifos",
     "step_specialize_layers",
     "step_streamline",
     "step_synthesize_bitfile",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,13 +23,14 @@ from qonnx_ext.finn.configuration import WARNED_ABOUT, options_of
 from qonnx_ext.finn.floorplan import floorplan_without_cycles
 from qonnx_ext.finn.journal import Topic, tell, warn
 from qonnx_ext.finn.partition import has_foreign_layers, is_placed_by_hand, numbered, specialized, write_partition
-from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.editor import Editor, Fact
-from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.runner import rewrite, run
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.hardware.datatypes import set_datatypes
+from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
+from qonnx_ext.hardware.pipeline import Pipeline, UnknownSchedule
 from qonnx_ext.hardware.record import record_for
 from qonnx_ext.hardware.requantization import Replacement, approximate_tables
 from qonnx_ext.hardware.selection.obstacles import describe_obstacles
@@ -190,10 +190,10 @@ def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, extra: ExtraOp
     write_reports = upstream.stock("step_generate_estimate_reports")
     if any(record_for(node.op_type).is_decomposed_by_finn for node in model.graph.node):
         # FINN reports only on the layers that it later makes of these.
-        write_reports(upstream.stock("step_transpose_decomposition")(model, cfg), cfg)
+        reported = write_reports(upstream.stock("step_transpose_decomposition")(model, cfg), cfg)
     else:
-        model = write_reports(model, cfg)
-    _warn_of_missed_rate(model, cfg)
+        reported = model = write_reports(model, cfg)
+    _warn_of_missed_rate(reported, cfg)
     return model
 
 
@@ -237,12 +237,16 @@ def _with_checked_folding(model: ModelWrapper, cfg: Any) -> ModelWrapper:
 
 
 def _warn_of_missed_rate(model: ModelWrapper, cfg: Any) -> None:
-    performance = Path(cfg.output_dir, build_folder.estimate_report("network_performance"))
-    if cfg.target_fps is None or not performance.exists():
+    """Go by the timing model or, if a layer has no schedule, by the cycles that FINN has noted in the layers."""
+    if cfg.target_fps is None:
         return
-    figures = json.loads(performance.read_bytes())
-    if figures["max_cycles"] > cfg._resolve_cycles_per_frame():
-        name = figures["max_cycles_node_name"]
-        origin = next((f" (from {origin_of(node)!r})" for node in model.graph.node if node.name == name), "")
-        reached = f"{figures['estimated_throughput_fps']:,.0f} frames a second, not {cfg.target_fps:,}"
-        warn(f"the slowest layer, {name}{origin}, allows {reached}", Topic.SPEED)
+    design = Design.of(open_model(model).graph)
+    try:
+        slowest, cycles = Pipeline.of(design).slowest
+    except UnknownSchedule:
+        noted = ((layer, layer.attributes.get("cycles_estimate", 0)) for layer in design.layers)
+        slowest, cycles = max(noted, key=lambda pair: pair[1])
+    if cycles > cfg._resolve_cycles_per_frame():
+        origin = f" (from {slowest.origin!r})" if slowest.origin else ""
+        reached = f"{1e9 / cfg.synth_clk_period_ns / cycles:,.0f} frames a second, not {cfg.target_fps:,}"
+        warn(f"the slowest layer, {slowest.name or slowest.kind}{origin}, allows {reached}", Topic.SPEED)

@@ -147,6 +147,11 @@ def write_folding_template(partition: ModelWrapper, cfg: Any) -> None:
     _write_template(partition, Path(folder, build_folder.AUTO_FOLDING), _FOLDING_ATTRIBUTES, cfg)
 
 
+def write_folding_with_depths(partition: ModelWrapper, cfg: Any) -> None:
+    attributes = [*_FOLDING_ATTRIBUTES, "inFIFODepths", "outFIFODepths"]
+    _write_template(partition, Path(cfg.output_dir, build_folder.FOLDING_WITH_DEPTHS), attributes, cfg)
+
+
 def _write_template(partition: ModelWrapper, path: Path, attributes: list[str], cfg: Any) -> None:
     """Write these attributes of all layers for the user to edit, unless the build reads this very file."""
     if not (path.exists() and any(map(path.samefile, _files_read(cfg)))):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import graphlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from qonnx_ext.errors import InternalError
@@ -33,17 +33,17 @@ Group = frozenset[int]  # stages whose stalls obey all rules among them, so that
 def with_sized_fifos(design: Design) -> Design:
     """Return the design with our depth at every port. Raises UnknownSchedule if a layer's schedule is not known."""
     pipeline = Pipeline.of(design)
-    return with_depths(design, pipeline, size_fifos(pipeline))
+    return with_depths(design, pipeline, dict(enumerate(size_fifos(pipeline))))
 
 
-def with_depths(design: Design, pipeline: Pipeline, depths: list[int]) -> Design:
-    """Put each link's depth into `outFIFODepths` and `inFIFODepths` of the layers at its ends."""
+def with_depths(design: Design, pipeline: Pipeline, depths: Mapping[int, int]) -> Design:
+    """Put the depths of these links into `outFIFODepths` and `inFIFODepths` of the layers at their ends."""
     inputs = [[DEFAULT_FIFO_DEPTH] * len(layer.inputs) for layer in design.layers]
     outputs = [[DEFAULT_FIFO_DEPTH] * len(layer.outputs) for layer in design.layers]
-    for link, depth in zip(pipeline.links, depths):
+    for index, link in enumerate(pipeline.links):
         for port, lists in ((link.writer.port, outputs), (link.reader.port, inputs)):
             if port is not None:
-                lists[port.layer][port.position] = depth
+                lists[port.layer][port.position] = depths.get(index, port.depth)
     layers = [
         replace(layer, attributes={**layer.attributes, "inFIFODepths": before, "outFIFODepths": behind})
         for layer, before, behind in zip(design.layers, inputs, outputs)

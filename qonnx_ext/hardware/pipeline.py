@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from qonnx_ext.hardware.design import Design, Port, Stream
 from qonnx_ext.hardware.layers.converter import WidthConverter
 from qonnx_ext.hardware.record import Layer
@@ -94,6 +96,12 @@ class Pipeline:
         """The cycles a frame, with FIFOs that are deep enough: those of the slowest stage."""
         return max(stage.schedule.cycles for stage in self.stages)
 
+    @property
+    def slowest(self) -> tuple[Layer, int]:
+        """The layer with the most cycles, and those. A width converter counts only if it is slower than all others."""
+        timed = [(stage.layer, stage.schedule.cycles) for stage in self.stages if stage.layer is not None]
+        return max(timed, key=lambda pair: (pair[1], bool(pair[0].name)))
+
     def _add(self, stage: Stage) -> End:
         self.stages.append(stage)
         return End(len(self.stages) - 1)
@@ -101,7 +109,17 @@ class Pipeline:
 
 def _stage_of(layer: Layer) -> Stage:
     schedule = layer.schedule() if layer.style else None  # HLS and RTL differ, so FINN must have chosen
-    if schedule is None:
+    if schedule is None or not _covers_its_streams(schedule, layer):
         kind = "_".join(filter(None, (layer.kind, layer.style)))
         raise UnknownSchedule(f"the timing of layer {layer.name!r} ({kind}) is not known")
     return Stage(layer, schedule)
+
+
+def _covers_its_streams(schedule: Schedule, layer: Layer) -> bool:
+    """Someone else's graph may have a stream where the record expects a constant, or shapes that it does not expect."""
+    streams = [port for port, tensor in enumerate(layer.inputs) if tensor.constant is None]
+    if not streams or streams[-1] >= len(schedule.needed):
+        return False
+    ports = [(schedule.needed[port], layer.input_words(port)) for port in streams]
+    ports += [(timetable, layer.output_words(port)) for port, timetable in enumerate(schedule.written)]
+    return all(words > 0 and timetable(np.array([words - 1]))[0] < schedule.iterations for timetable, words in ports)

@@ -52,10 +52,9 @@ def timing_of(design: Design) -> Timing:
     for index, depth in depths.items():
         link, fork = links[index], stages[forks[index]].layer if index in forks else None
         fifos.append(Fifo(stages[link.writer.stage].layer, stages[link.reader.stage].layer, depth, link.width, fork))
-    cycles = [(stage.layer, stage.schedule.cycles) for stage in stages if stage.layer is not None]
-    slowest, _ = max(cycles, key=lambda pair: (pair[1], bool(pair[0].name)))
-    by_name = {layer.name: count for layer, count in cycles if layer.name}
-    return Timing(pipeline.cycles, latency, slowest, by_name, fifos)
+    slowest, cycles = pipeline.slowest
+    by_name = {stage.layer.name: stage.schedule.cycles for stage in stages if stage.layer and stage.layer.name}
+    return Timing(cycles, latency, slowest, by_name, fifos)
 
 
 def first_frame(pipeline: Pipeline, depths: Mapping[int, int]) -> tuple[int, dict[int, int]]:
