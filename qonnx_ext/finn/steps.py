@@ -247,6 +247,6 @@ def _warn_of_missed_rate(model: ModelWrapper, cfg: Any) -> None:
         noted = ((layer, layer.attributes.get("cycles_estimate", 0)) for layer in design.layers)
         slowest, cycles = max(noted, key=lambda pair: pair[1])
     if cycles > cfg._resolve_cycles_per_frame():
-        origin = f" (from {slowest.origin!r})" if slowest.origin else ""
         reached = f"{1e9 / cfg.synth_clk_period_ns / cycles:,.0f} frames a second, not {cfg.target_fps:,}"
-        warn(f"the slowest layer, {slowest.name or slowest.kind}{origin}, allows {reached}", Topic.SPEED)
+        name = slowest.name or slowest.kind  # a width converter has none yet
+        warn(f"the slowest layer, {name} (from {slowest.origin!r}), allows {reached}", Topic.SPEED)

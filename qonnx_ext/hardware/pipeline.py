@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -77,7 +77,7 @@ class Pipeline:
                     writer, words_written, width_written = written(stream.writer)
                     if words_written != words:
                         converting = WidthConverter.between(stream.tensor, words_written, words)
-                        converter = pipeline._add(_stage_of(converting))
+                        converter = pipeline._add(_stage_of(replace(converting, origin=layer.origin)))
                         pipeline.links.append(Link(writer, converter, words_written, width_written))
                         writer = converter
                 inputs.append((writer, stream.reader, words, width))

@@ -76,6 +76,8 @@ def test_a_users_depth_is_kept_with_a_warning_if_it_is_too_small(folded):
     "make", [networks.two_inputs_each_forked, networks.fork_into_an_output, networks.separate_towers]
 )
 def test_fifos_get_the_names_that_we_expect(build, configuration, cfg, make):
+    if make is networks.fork_into_an_output and not IS_FINN_PLUS:
+        pytest.skip("its InsertFIFO miswires an output that is not its layer's first")
     steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
     model = build(networks.network(make), steps=steps, target_fps=300_000)()
     # Each FIFO gets a depth of its own, so that any two names in the wrong order show.
