@@ -1,12 +1,17 @@
 """Tells whether two models compute the same and, if not, where they part. It shares no arithmetic with the converter.
 
-equivalence         reaches the verdict, on user_samples or made_samples
-  graph_checks      inputs, outputs, node order and declared shapes
-  comparison        runs both models side by side
-    pairing         which of the quantized_tensors of one model is which of the other
-    noise           how far float rounding may have moved a value, from each node's rounding_errors
-  location          the first wrong node
-program             runs one model by the kernels, under datatype_checks
+Each module uses those that are indented below it:
+
+    equivalence         prepares both models, and reaches the verdict
+      graph_checks      inputs, outputs, node order and declarations
+      trial             goes through the user_samples, or the made_samples that follow from aiming
+        accuracy        the figures, with each model running freely
+        comparison      runs both models side by side
+          pairing       which of the quantized_tensors of one model is which of the other
+          noise         how far float rounding may have moved a value, from each node's rounding_errors
+        findings        what the samples have left unexercised
+        location        the first wrong node
+    program             runs one model by the kernels, under datatype_checks; stacking runs many samples at once
 """
 
 from __future__ import annotations
@@ -15,19 +20,33 @@ import hashlib
 import os
 from pathlib import Path
 
+import numpy as np
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.transformation.base import Transformation
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.files import PathLike, load_model
 from qonnx_ext.verification.builds import walk_build
-from qonnx_ext.verification.equivalence import Effort, Prepared, Settings, compare
-from qonnx_ext.verification.user_samples import Inputs
+from qonnx_ext.verification.equivalence import compare
+from qonnx_ext.verification.made_samples import SampleMaker
+from qonnx_ext.verification.program import Program
+from qonnx_ext.verification.trial import Effort, Prepared, Settings
+from qonnx_ext.verification.user_samples import Inputs, Labels, UserData
 from qonnx_ext.verification.verdict import Report, VerificationError
 
-__all__ = ["Report", "StepVerifier", "VerificationError", "Verified", "verify", "verify_rewrite", "verify_step"]
+__all__ = [
+    "Report",
+    "StepVerifier",
+    "VerificationError",
+    "Verified",
+    "check_data",
+    "verify",
+    "verify_rewrite",
+    "verify_step",
+]
 
 _EFFORT_FOR_A_STEP = Effort(work=12_000, fewest=2, most=32)
+_SAMPLES_FOR_EARLIER_STEPS = 64
 _REMEMBERED_ELEMENTS = 2**25  # in the constants and traces of one model
 
 
@@ -36,6 +55,7 @@ def verify(
     after: ModelWrapper | PathLike,
     inputs: Inputs | None = None,
     *,
+    labels: Labels | None = None,
     seed: int = 0,
     samples: int | None = None,
 ) -> Report:
@@ -43,11 +63,29 @@ def verify(
 
     `inputs` is an array, a dict of arrays by input name, or an .npy or .npz file, with one sample or many. Without
     it, samples are made from `seed`: as many as `samples`, or a number that suits the size of the models.
+    `labels`, as classes or one-hot, give the accuracy of both models. They may also be in the .npz of the inputs.
     """
-    reference, settings = load_model(before), Settings(inputs, seed, samples)
-    if not isinstance(after, ModelWrapper) and os.path.isdir(after):  # noqa: PTH112, Path.is_dir may raise
-        return walk_build(Path(after), lambda model: compare(reference, model, settings))
-    return compare(reference, load_model(after), settings)
+    reference, settings = load_model(before), Settings(inputs, labels, seed, samples)
+    if isinstance(after, ModelWrapper) or not os.path.isdir(after):  # noqa: PTH112, Path.is_dir may raise
+        return compare(reference, load_model(after), settings)
+
+    def check(model: ModelWrapper, final: Report | None) -> Report:
+        """Give all of the user's data to the hardware. Earlier steps get a sample that it fails, or the first ones."""
+        if final is None or inputs is None:
+            return compare(reference, model, settings)
+        limit = None if final.failing_input else min(samples or _SAMPLES_FOR_EARLIER_STEPS, _SAMPLES_FOR_EARLIER_STEPS)
+        return compare(reference, model, Settings(final.failing_input or inputs, None, seed, limit))
+
+    return walk_build(Path(after), check)
+
+
+def check_data(model: ModelWrapper | PathLike, inputs: Inputs | None, labels: Labels | None = None) -> None:
+    """Raise ModelError if `verify` would refuse this data for the model, so that a build can fail before it starts."""
+    settings = Settings(inputs, labels)
+    if settings.inputs is not None:
+        with np.errstate(all="ignore"):
+            program = Program(load_model(model))
+            UserData(settings.inputs, labels, program.run(SampleMaker(program, 0)()), (), None)
 
 
 def verify_rewrite(before: ModelWrapper, after: ModelWrapper) -> Report:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from qonnx.core.modelwrapper import ModelWrapper
@@ -24,16 +25,24 @@ _STOCK_STEPS = (
 )
 
 
-def walk_build(folder: Path, check: Callable[[ModelWrapper], Report]) -> Report:
-    """Check each step's model up to the partitioning. Later ones need a simulator to run."""
+def walk_build(folder: Path, check: Callable[[ModelWrapper, Report | None], Report]) -> Report:
+    """Check each step's model up to the partitioning. Later ones need a simulator to run.
+
+    The last model comes first, since the figures are the hardware's. `check` gets its report with each other model.
+    """
     if not (steps := _steps(folder)):
         raise ModelError(f"{str(folder)!r} is a folder without the intermediate models of a FINN build")
-    for step in steps:
-        report = check(load_step(folder, step))
-        report.step = step
-        if not report:
-            break
-    return report
+    final = replace(check(load_step(folder, steps[-1]), None), step=steps[-1])
+    figures = {name: getattr(final, name) for name in ("samples", "output_error", "top1_agreement", "accuracy")}
+    for step in steps[:-1]:
+        report = check(load_step(folder, step), final)
+        if report.problems or (report.unverified and not final.problems):
+            built = folder / build_folder.MODEL
+            if step == steps[0] and built.is_file() and check(load_model(built), final).problems:
+                cause = "is another function already, as after --input-quant or --weight-quant"
+                report.problems.append(f"the folder's own {build_folder.MODEL} {cause}")
+            return replace(report, step=step, **figures)
+    return final
 
 
 def load_step(folder: Path, step: str = _PARTITIONING) -> ModelWrapper:

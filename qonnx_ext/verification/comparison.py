@@ -106,7 +106,7 @@ class Comparison:
 
         A pairing that fits poorly may join two different quantities, and then misleads. If the sample
         passes without it, it stays out. And a channel that was quiet on the first samples has no
-        partner, so that a flip in it cascades. For that, the tensors are paired anew on this sample.
+        partner, so that a flip in it cascades. So in the end, the tensors are paired anew on this sample.
         """
         for value in self._poor_fits if len(self._poor_fits) <= _MOST_POOR_FITS else ():
             pairing = self.pairings.get(value)
@@ -157,17 +157,20 @@ class Comparison:
             run.wrong_levels[tensor.value] = Difference.of(errors, data.size)
 
     def _compare_output(self, run: Run, reference: ir.Value, output: ir.Value) -> None:
-        wanted, found = run.before[reference], run.after[output]
+        wanted = run.before[reference]
+        found = self.after.as_batch(output, run.after[output], wanted.shape)
         if are_equal(wanted, found):
             return
         if wanted.shape != found.shape or "O" in (wanted.dtype.kind, found.dtype.kind):
             run.wrong_outputs[output] = Difference(1.0, np.inf)
             return
         errors = np.asarray(np.abs(found.astype(np.float64) - wanted.astype(np.float64)))
-        is_wrong = np.asarray((found != wanted) & ~(errors <= run.after_noise.of(output)))
+        own_noise = np.broadcast_to(run.after_noise.of(output), run.after[output].shape)
+        own_noise = self.after.as_batch(output, own_noise, wanted.shape)
+        is_wrong = np.asarray((found != wanted) & ~(errors <= own_noise))
         # The first model's noise takes longer to work out, and is seldom needed.
         if needs_both := is_wrong.any():
-            is_wrong &= ~(errors <= run.before_noise.of(reference) + run.after_noise.of(output))
+            is_wrong &= ~(errors <= run.before_noise.of(reference) + own_noise)
         if is_wrong.any():
             run.wrong_outputs[output] = Difference.of(errors[is_wrong], errors.size)
         elif (notable := np.flatnonzero(errors > _NOTABLE * signal_of(wanted))).size:

@@ -7,8 +7,9 @@ from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.structure import reads
-from qonnx_ext.graph.values import input_of, is_constant, is_op, produced_by, static_shape
+from qonnx_ext.graph.values import input_of, is_constant, is_op, produced_by, shape_of, static_shape
 from qonnx_ext.verification.program import Program, Trace
+from qonnx_ext.verification.roles import ARITHMETIC, WEIGHTED_SUMS
 from qonnx_ext.verification.verdict import Report
 
 
@@ -29,18 +30,28 @@ def match_interfaces(before: Program, after: Program, by_position: bool) -> Repo
             report.problems.append(f"the first model has the {kind}s {names}, the second {[v.name for v in theirs]}")
         elif not by_position and not _has_finns_names(theirs) and {value.name for value in theirs} == set(names):
             theirs[:] = map({value.name: value for value in theirs}.__getitem__, names)
+    frames = frames_in_a_batch(before, after)
     for one, other in zip(before.inputs, after.inputs):
-        if (one.dtype, one.shape) != (other.dtype, other.shape):
+        as_batch = tuple(size * frames if axis == 0 else size for axis, size in enumerate(shape_of(other)))
+        if one.dtype != other.dtype or shape_of(one) not in (shape_of(other), as_batch):
             kinds = f"{one.dtype} {one.shape} in the first model, but {other.dtype} {other.shape}"
             report.problems.append(f"input {one.name!r} is {kinds} in the second")
     return report
+
+
+def frames_in_a_batch(before: Program, after: Program) -> int:
+    """Count how often the second model must run to take one batch of the first."""
+    shapes = [(shape_of(one), shape_of(other)) for one, other in zip(before.inputs, after.inputs)]
+    return max([1, *(one[0] // other[0] for one, other in shapes if len(one) > 1 and other[:1] > (0,))])
 
 
 def unlike_outputs(before: Trace, after: Trace) -> list[str]:
     """Describe the outputs whose type or shape differs in a run. What the files declare may be stale."""
     faults = []
     for reference, output in zip(before.program.outputs, after.program.outputs):
-        one, other = (f"{data.dtype} {list(data.shape)}" for data in (before[reference], after[output]))
+        wanted = before[reference]
+        found = after.program.as_batch(output, after[output], wanted.shape)
+        one, other = (f"{data.dtype} {list(data.shape)}" for data in (wanted, found))
         if one != other:
             faults.append(f"output {reference.name!r} is {one} in the first model, but {other} in the second")
     return faults
@@ -54,12 +65,16 @@ def _has_finns_names(values: list[ir.Value]) -> bool:
 def check_declarations(
     before: tuple[ModelWrapper, Program], after: tuple[ModelWrapper, Program], report: Report
 ) -> None:
-    """Report disorder, false shapes and false datatypes, once both programs have run.
+    """Report disorder, and false shapes and types, once both programs have run.
 
     A kind of fault that the first model has too is only a warning.
     """
     inherited, found = (
-        (_disorder(model), _false_shapes(program), _false_datatypes(program)) for model, program in (before, after)
+        [
+            _disorder(model),
+            *(check(program) for check in (_false_shapes, _mixed_floats, _false_datatypes, _narrow_layers)),
+        ]
+        for model, program in (before, after)
     )
     for is_inherited, faults in zip(inherited, found):
         (report.warnings if is_inherited else report.problems).extend(faults[:3])
@@ -84,8 +99,20 @@ def _false_shapes(program: Program) -> list[str]:
     ]
 
 
+def _mixed_floats(program: Program) -> list[str]:
+    """Name the nodes that combine float16 with float32. ONNX forbids that, but here all is run in float32."""
+    arithmetic = (node for node in program.nodes if is_op(node, *ARITHMETIC, *WEIGHTED_SUMS))
+    both = {ir.DataType.FLOAT16, ir.DataType.FLOAT}
+    mixing = (node for node in arithmetic if both <= {value.dtype for value in program.reads[node]})
+    return [f"{describe(node)} reads both float16 and float32" for node in mixing]
+
+
+def _narrow_layers(program: Program) -> list[str]:
+    return list(program.datatypes.narrow_layers.values())
+
+
 def _false_datatypes(program: Program) -> list[str]:
-    return [fault for value, fault in program.datatypes.faults.items() if not _awaits_its_bias(value)]
+    return [fault for value, fault in program.datatypes.false_annotations.items() if not _awaits_its_bias(value)]
 
 
 def _awaits_its_bias(value: ir.Value) -> bool:

@@ -21,6 +21,7 @@ from qonnx_ext.graph.values import Shape, inner_nodes, values_read
 from qonnx_ext.verification.datatype_checks import DatatypeChecks
 from qonnx_ext.verification.kernels import kernel_for
 from qonnx_ext.verification.kernels.by_onnxruntime import expected_shapes, require_sane_size
+from qonnx_ext.verification.kernels.common import Kernel, widened
 from qonnx_ext.verification.kernels.quantizer_nodes import unpacked
 from qonnx_ext.verification.quantized_tensors import QuantizedTensor, gives_levels, read_quantized
 from qonnx_ext.verification.roles import ARITHMETIC, CURVES, WEIGHTED_SUMS, layer_name, outputs_of, role_of
@@ -63,8 +64,8 @@ class TensorCache(dict[ir.Value, Entry]):
 class Trace:
     """The tensors of one model on one sample. Those that were dropped for room are computed again."""
 
-    def __init__(self, program: Program, sample: Sample) -> None:
-        self.program, self.sample = program, sample
+    def __init__(self, program: Program, sample: Sample, check: bool = True) -> None:
+        self.program, self.sample, self._check = program, sample, check
         self.stored = TensorCache(zip(program.inputs, sample))
 
     def __getitem__(self, value: ir.Value) -> np.ndarray:
@@ -81,7 +82,7 @@ class Trace:
 
     def run(self, node: ir.Node) -> None:
         """Run the next node of the program."""
-        self.stored.update(self.program.results(node, self.operands(node)))
+        self.stored.update(self.program.results(node, self.operands(node), self._check))
         self._release(self.program.last_reads[node])
 
     def _release(self, values: Iterable[ir.Value]) -> None:
@@ -95,7 +96,7 @@ class Trace:
         program, found = self.program, dict[ir.Value, np.ndarray]()
         for node in program.upstream([value], stop=self.stored):
             operands = [found[source] if source in found else self[source] for source in program.reads[node]]
-            found |= program.results(node, operands)
+            found |= program.results(node, operands, self._check)
         missing = {key: data for key, data in found.items() if key not in self.stored}
         self.stored.update(missing)
         self._release(missing)
@@ -105,6 +106,8 @@ class Trace:
 class Program:
     """A model, ready to run. What no input affects is computed once."""
 
+    frames = 1  # how many of its runs make up one of the other model, which may have a larger batch
+
     def __init__(self, model: ModelWrapper, shapes_like: Sequence[Shape | None] = ()) -> None:
         """Prepare the model. Symbolic input dimensions come from `shapes_like`; a symbolic batch is 1 otherwise."""
         self._graph = graph = open_model(model).graph
@@ -113,14 +116,14 @@ class Program:
             _make_static(value, shapes_like[position] if position < len(shapes_like) else None)
         self.reads = {node: values_read(node) for node in graph}
         self.writes = {node: outputs_of(node) for node in graph}
-        self._kernels = {node: kernel_for(node) for node in graph}
+        self._kernels: dict[ir.Node, Kernel] = {node: kernel_for(node) for node in graph}
         self._work_of: dict[ir.Node, float] = {}
         self.shapes: dict[ir.Value, Shape] = {}  # filled by the first run
         self.quantized_tensors: dict[ir.Value, QuantizedTensor] = {}  # for each of `quantized`, once it has run
         self._kept_elements = 0
 
         values = dict.fromkeys(value for node in graph for value in (*self.reads[node], *self.writes[node]))
-        self.datatypes = DatatypeChecks(values)
+        self.datatypes = DatatypeChecks(values, graph)
         self.constants = {
             value: self.datatypes.checked(value, unpacked(value.const_value))
             for value in values
@@ -141,7 +144,7 @@ class Program:
         # Sliding windows are many times as large as their image and quick to make, so no trace keeps them.
         self.windows = {value for value, node in results.items() if role_of(node) == "Im2Col"} - set(graph.outputs)
         self._host_types = {
-            value: value.dtype.numpy() if value.dtype else np.float32
+            value: value.dtype.numpy() if value.dtype and value.dtype != ir.DataType.FLOAT16 else np.float32
             for node in filter(layer_name, self.nodes)
             for value in self.writes[node]
             if value.is_graph_output() or not all(map(layer_name, value.consumers()))
@@ -160,9 +163,17 @@ class Program:
         self.quantized.add(tensor.value)
         self.kept.add(tensor.value)
 
+    def frames_of(self, sample: Sample) -> Sample:
+        """Turn a sample of the other model into what this program takes."""
+        return [widened(data) for data in sample]
+
+    def as_batch(self, value: ir.Value, data: np.ndarray, shape: Shape) -> np.ndarray:
+        """Turn the data of an output into that of the other model, which has this shape."""
+        return data
+
     def start(self, sample: Sample) -> Trace:
         """Begin a trace in which no node has run yet."""
-        return Trace(self, list(map(self.datatypes.checked, self.inputs, sample)))
+        return Trace(self, list(map(self.datatypes.checked, self.inputs, self.frames_of(sample))))
 
     @property
     def work_per_run(self) -> float:

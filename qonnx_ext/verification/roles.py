@@ -35,6 +35,16 @@ CURVES = frozenset(
     {"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Log", "Softplus", "Softsign", "Atan", "Celu", "Gelu", "HardSwish"}
     | {"Mish", "Elu", "Selu", "Swish"}
 )
+# Each element of the result depends on the same element of each input, after broadcasting.
+ELEMENTWISE = frozenset(
+    {"Relu", "Clip", "Max", "Min", "Abs", "Neg", "Cast", "Dropout", "BatchNormalization", "Scaler"}
+    | {"DequantizeLinear", "MultiThreshold", "Requant", *ARITHMETIC, *POWERS, *CURVES, *QUANTIZERS, *ROUNDINGS}
+)
+# A constant offset on an input moves the result in proportion.
+LINEAR = frozenset(
+    {"BatchNormalization", "Cast", "Concat", "Pad", "MaxPool", "Im2Col", "Einsum"}
+    | {*WEIGHTED_SUMS, *PLAIN_SUMS, *ARITHMETIC, *MOVEMENTS}
+)
 
 _ROLES_OF_LAYERS = {
     "Thresholding": "MultiThreshold",
@@ -84,7 +94,7 @@ def role_of(node: ir.Node | None) -> str:
         return f"{node.domain}.{node.op_type}"  # a namesake need not compute alike
     if node.op_type in ("Resize", "Upsample") and attribute(node, "mode", "nearest") == "nearest":
         return "Expand"
-    return "MaxPool" if node.op_type == "MaxPoolNHWC" else node.op_type
+    return {"MaxPoolNHWC": "MaxPool", "ZipMap": "Identity"}.get(node.op_type, node.op_type)
 
 
 def has_fused_thresholds(node: ir.Node) -> bool:

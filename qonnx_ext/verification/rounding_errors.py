@@ -30,6 +30,10 @@ def of_node(trace: Trace, node: ir.Node, output: ir.Value, is_noisy: bool) -> np
     result = trace[output]
     if result.dtype.kind != "f":
         return NO_ERROR
+    if role == "Cast" and attribute(node, "to") == ir.DataType.FLOAT16:
+        return np.asarray(np.spacing(np.abs(result).astype(np.float16)), np.float32)
+    if role == "Cast" and result.dtype == np.float32 and (x := trace.operands(node)[0]).dtype == np.float64:
+        return np.where((x == result) & (not is_noisy), NO_ERROR, EPSILON * np.abs(result))
     if role == "Cast" or computes_on_integers(node):
         return of_large_integers(result) if result.dtype == np.float32 else NO_ERROR
     if role == "DequantizeLinear":
@@ -116,7 +120,12 @@ def _of_arithmetic(trace: Trace, node: ir.Node, is_noisy: bool) -> np.ndarray:
         return EPSILON * np.abs(result)
     operation = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}[role]
     operands = [x.astype(np.float64) for x in trace.operands(node)]
-    exact = operation(*(x.reshape(result.shape) if x.size == result.size else x for x in operands))
+    for position, (value, x) in enumerate(zip(program.reads[node], operands)):
+        if x.size == result.size:  # a stream may have any shape
+            operands[position] = x.reshape(result.shape)
+        elif program.frames > 1 and value in program.varying:  # its frames stay on the first axis
+            operands[position] = np.expand_dims(x, tuple(range(1, 1 + result.ndim - x.ndim)))
+    exact = operation(*operands)
     return np.where(exact == result, NO_ERROR, EPSILON * np.abs(result))
 
 

@@ -33,6 +33,14 @@ class Divergence:
         return f"{self.op_type} node {self.node!r}{origin}: {errors}"
 
 
+@dataclass(frozen=True)
+class Accuracy:
+    """The share of the labels that each model gets right."""
+
+    model: float  # the first model
+    hardware: float  # the second
+
+
 @dataclass
 class Report:
     """The verdict on two models: true if they are equivalent. `str()` gives what the command prints."""
@@ -47,6 +55,8 @@ class Report:
     unverified: str | None = None  # why there is no verdict
     output_error: float | None = None  # relative RMS difference of the outputs, each model running freely
     top1_agreement: float | None = None  # for a classifier: the share of samples that get the same class
+    accuracy: Accuracy | None = None  # given labels: the share that the first `model` and the `hardware` get right
+    real_inputs: bool = False  # whether the samples were the user's; made ones say nothing about accuracy
 
     @property
     def equivalent(self) -> bool:
@@ -62,14 +72,23 @@ class Report:
             lines.append(f"first divergence: {self.divergence}")
             if others := [repr(name) for name in self.divergence.suspects if name != self.divergence.node]:
                 lines.append(f"also since the last right tensor: {', '.join(others[:6])}{', ...' * (len(others) > 6)}")
-        if self.output_error is not None:
-            agreement = "" if self.top1_agreement is None else f", top-1 agreement {self.top1_agreement:.1%}"
-            lines.append(f"output error {self.output_error:.2g} (relative RMS){agreement}")
+        lines += self.figures()
         if self.noise_flips:
             lines.append(
                 f"values within float noise of a quantizer step that fell on its other side: {self.noise_flips}"
             )
         return "\n  ".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
+
+    def figures(self) -> list[str]:
+        """Give the lines on accuracy, agreement and output error. Agreement on made samples is left out."""
+        lines = []
+        if self.accuracy:
+            lines.append(f"accuracy: model {self.accuracy.model:.1%}, hardware {self.accuracy.hardware:.1%}")
+        if self.output_error is not None:
+            agreement = "" if self.top1_agreement is None else f", top-1 agreement {_percent(self.top1_agreement)}"
+            ending = agreement if self.real_inputs else " on made samples"
+            lines.append(f"output error {self.output_error:.2g} (relative RMS){ending}")
+        return lines
 
     def _verdict(self) -> str:
         if self.equivalent:
@@ -85,7 +104,9 @@ class Report:
             divergence["largest_error"] = _finite(divergence["largest_error"])
         names = ("equivalent", "unverified", "step", "samples", "noise_flips", "problems", "warnings", "top1_agreement")
         fields = {name: getattr(self, name) for name in names}
-        return fields | {"output_error": _finite(self.output_error), "divergence": divergence}
+        accuracy = asdict(self.accuracy) if self.accuracy else None
+        figures = {"real_inputs": self.real_inputs, "accuracy": accuracy, "output_error": _finite(self.output_error)}
+        return fields | figures | {"divergence": divergence}
 
     def save_failing_input(self, path: PathLike) -> None:
         """Write the failing input as an .npz file that `verify` accepts as inputs."""
@@ -95,6 +116,11 @@ class Report:
         arrays: dict[str, Any] = {f"in/{name}": data for name, data in self.failing_input.items()}
         np.savez(buffer, **arrays)
         write_atomically(path, buffer.getvalue())
+
+
+def _percent(share: float) -> str:
+    """Format a share, which shows as 100% only if it is the whole."""
+    return f"{share if share == 1 else min(share, 0.999):.1%}"
 
 
 def _finite(number: float | None) -> float | None:

@@ -1,13 +1,18 @@
 """The verifier's kernels for FINN's layers, against standard operators and against FINN's own Python."""
 
+import copy
+
 import numpy as np
 import pytest
+from onnx import helper
 from qonnx.custom_op.registry import getCustomOp
 
 from qonnx_ext import verify
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.placeholders import put_placeholders
 from qonnx_ext.graph.values import HARDWARE_DOMAIN
+from qonnx_ext.verification.program import Program
+from qonnx_ext.verification.stacking import StackedProgram
 from tests.helpers.builder import Graph, ints
 from tests.helpers.checks import assert_outputs, samples
 from tests.helpers.verifier import outputs
@@ -46,7 +51,14 @@ def vvau(*steps, **attributes):
 
 def pool(function, **attributes):
     settings = {"Channels": 3, "KernelSize": [2, 2], "OutImgDims": [4, 6], "InputDataType": "INT4"}
-    return layer("Pool", (1, 4, 6, 12), Function=function, OutputDataType="INT4", **settings, **attributes)
+    return layer(
+        "Pool",
+        (1, 4, 6, 12),
+        Function=function,
+        OutputDataType="INT6" if function == "AccPool" else "INT4",
+        **settings,
+        **attributes,
+    )
 
 
 def elementwise(name, constant, kind="INT16"):
@@ -147,6 +159,56 @@ def test_integers_stay_exact_past_2_to_the_24_from_layer_to_layer():
     assert outputs(model, [np.float32([[2**10, 3]])])[0].tolist() == [[3]]
 
 
+def with_attributes(model, **attributes):
+    changed = copy.deepcopy(model)
+    node = changed.graph.node[-1]
+    kept = [found for found in node.attribute if found.name not in attributes]
+    del node.attribute[:]
+    node.attribute.extend([*kept, *(helper.make_attribute(*entry) for entry in attributes.items())])
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute", "enough", "too_narrow"),
+    [
+        ("MVAU", "accDataType", "INT9", "INT6"),
+        ("MVAU", "outputDataType", "INT9", "UINT9"),
+        ("MVAU", "weightDataType", "INT5", "INT2"),
+        ("MVAU", "inputDataType", "INT5", "INT3"),
+        ("MVAU with thresholds", "accDataType", "INT9", "INT6"),
+        ("MVAU with thresholds", "outputDataType", "INT4", "INT3"),
+        ("VVAU by channel with thresholds", "accDataType", "INT9", "INT5"),
+        ("QuantAvgPool", "AccumBits", 6, 5),
+        ("AccPool", "OutputDataType", "INT6", "INT5"),
+        ("ElementwiseAdd", "out_dtype", "INT5", "INT4"),
+        ("ElementwiseAdd", "rhs_dtype", "INT4", "UINT4"),
+        ("StreamingConcat", "inputDataTypes", ["INT4", "INT4"], ["INT4", "INT3"]),
+        ("Lookup", "EmbeddingType", "INT4", "INT3"),
+        ("DuplicateStreams", "inputDataType", "INT4", "UINT4"),
+    ],
+)
+def test_a_layer_is_held_to_its_own_datatypes(name, attribute, enough, too_narrow):
+    model = LAYERS[name]
+    assert verify(model, with_attributes(model, **{attribute: enough}), samples=8)
+    report = verify(model, with_attributes(model, **{attribute: too_narrow}), samples=8)
+    assert report.problems and report.output_error > 0.01
+
+
+def test_a_sum_that_overflows_wraps_around_and_the_attribute_is_named():
+    narrow = mvau(np.diag([3, 1, 1]), accDataType="INT4")
+    assert outputs(narrow, [np.full(IMAGE, 3, np.float32)])[0][0, 0, 0].tolist() == [-7, 3, 3]
+    assert "MVAU node 'mvau0' has the accDataType INT4" in str(verify(mvau(np.diag([3, 1, 1])), narrow))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_stack_of_frames_gives_what_each_frame_gives(name):
+    program, frames = Program(LAYERS[name]), samples(LAYERS[name], 4)
+    wanted = [np.stack(column) for column in zip(*(program.run(frame).outputs for frame in frames))]
+    stacked, stacks = StackedProgram(program), [np.stack(column) for column in zip(*frames)]
+    for _ in ("frame by frame", "in one call"):
+        assert_outputs(stacked.run(stacks).outputs, wanted, exact=True)
+
+
 @pytest.mark.parametrize("form", ["fused", "Thresholding", "Requant"])
 def test_each_layer_that_rounds_is_a_quantizer(form):
     """The reference meets a noisy tie in every other value. Hardware rounds all those up, and then sums them."""
@@ -163,7 +225,8 @@ def test_each_layer_that_rounds_is_a_quantizer(form):
         if form == "fused":
             x = g.op("MVAU", x, weights, steps, **matrix)
         else:
-            x = g.op("MVAU", x, weights, noActivation=1, **matrix)
+            x = g.op("MVAU", x, weights, noActivation=1, **matrix | {"outputDataType": "INT12"})
+            layer["inputDataType"] = "INT12"
             x = g.op(form, x, *([steps] if form == "Thresholding" else [[0.5], [bias / 2]]), NumChannels=16, **layer)
         return g.model(g.op("Mul", g.op("ReduceSum", x, ints(1)), 0.6))
 

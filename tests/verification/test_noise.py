@@ -91,7 +91,7 @@ def always_nan():
     ("first", "second", "cause"),
     [
         (one_node("Relu"), one_node("Secret", domain="vendor"), "no custom operator is registered"),
-        (*[one_node("Hardmax", dtype=np.float64)] * 2, "onnxruntime cannot run Hardmax"),
+        (*[one_node("CumSum", np.int64(0), dtype=np.uint64)] * 2, "onnxruntime cannot run CumSum"),
         (*[one_node("Cast", dtype=object, to=TensorProto.FLOAT)] * 2, "no samples can be made"),
         (always_nan(), always_nan(), "NaN for every sample"),
     ],

@@ -86,6 +86,26 @@ def test_a_quantizer_that_only_resembles_one_of_the_reference_misleads_nobody():
     assert verify(shifted(np.zeros(1)), shifted(some * 1.0), samples=8)
 
 
+@pytest.mark.parametrize("branches", [1, 5])
+@pytest.mark.parametrize("ratio", [1.02, 1.1, 2])
+def test_a_requantized_branch_is_paired_with_its_part_of_the_concatenation(branches, ratio):
+    """Its levels also resemble those of the branch's own quantizer, which is the wrong partner."""
+
+    def network(by_branch):
+        g = Graph()
+        parts = [g.quant(g.input(1, 4, 16), 0.3, bits=4) for _ in range(branches)]
+        steps = (np.arange(-8, 7)[None] + 0.5) * 0.3 * ratio
+        settings = {"domain": QONNX, "out_dtype": "INT4", "out_bias": -8.0, "data_layout": "NCW"}
+        other = g.quant(g.input(1, 2, 16), 0.3 * ratio)
+        if by_branch:
+            parts = [g.op("Mul", g.op("MultiThreshold", x, steps - 1e-8, **settings), 0.3 * ratio) for x in parts]
+        joined = g.op("Concat", *parts, other, axis=1)
+        return g.model(g.op("MatMul", joined if by_branch else g.quant(joined, 0.3 * ratio), g.normal(16, 4)))
+
+    report = verify(network(False), network(True), samples=16)
+    assert report and not report.warnings
+
+
 def test_a_gross_fault_before_many_quantizers_is_not_put_down_to_their_noise():
     """None of them finds its counterpart, so each may hand a whole step on to the next."""
 

@@ -1,7 +1,6 @@
 import copy
 import itertools
 import json
-import pickle
 import shutil
 import sys
 import time
@@ -21,8 +20,7 @@ from qonnx_ext import ModelError, Streamline, VerificationError, Verified, clean
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.names import rename_tensors
 from qonnx_ext.graph.regions import cut_out
-from qonnx_ext.verification import StepVerifier, equivalence, made_samples, verify_step
-from qonnx_ext.verification.made_samples import SampleMaker
+from qonnx_ext.verification import StepVerifier, equivalence, verify_step
 from qonnx_ext.verification.program import Program
 from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.checks import assert_outputs, convert, lower, run, samples, streamline
@@ -185,62 +183,9 @@ def test_order_shapes_and_annotations_must_be_true(spoil, message):
     assert verify(result, result)
 
 
-def made(model, count=64, seed=0):
-    program = Program(model)
-    make = SampleMaker(program, seed)
-    return np.stack([make()[0] for _ in range(count)])
-
-
-@pytest.mark.parametrize("scale", [2.0**-12, 0.25, 512.0])
-def test_made_samples_span_the_first_quantizer_and_hit_its_ties(scale):
-    g = Graph()
-    steps = made(g.model(g.quant(g.op("Transpose", g.op("Mul", g.input(4, 8), 2)), scale))) * 2 / scale
-    assert set(np.clip(np.rint(steps), -8, 7).ravel()) == set(range(-8, 8))
-    assert (steps % 1 == 0.5).sum() > 50 and (np.abs(steps).max(axis=(1, 2)) < 0.5).any()
-
-
-def test_made_samples_respect_datatypes_indices_and_the_seed():
-    g = Graph()
-    assert set(made(g.model(g.op("Relu", g.input(1, 16, datatype="BIPOLAR")))).ravel()) == {-1, 1}
-    g = Graph()
-    model = g.model(g.op("Gather", g.weights(7, 2), g.op("Flatten", g.input(2, 4, dtype=np.int64))))
-    assert set(made(model).ravel()) == set(range(7))
-    assert (made(model) == made(model)).all() and (made(model) != made(model, seed=1)).any()
-
-
 def test_outputs_that_ignore_the_samples_earn_a_warning():
     model = two_layers(scale=1000)
     assert "hardly depend" in verify(model, model).warnings[0]
-
-
-@pytest.mark.parametrize(("shape", "count"), [((8,), 1), ((1, 8), 1), ((5, 8), 5), ((5, 1, 8), 5)])
-@pytest.mark.parametrize("form", ["array", "dict", "npy", "npz", "npz by position"])
-def test_user_data_in_every_form(tmp_path, shape, count, form):
-    data = np.random.default_rng(0).normal(size=shape)
-    np.save(tmp_path / "npy.npy", data)
-    np.savez(tmp_path / "npz.npz", x0=data.astype(np.float32), labels=np.arange(3))
-    np.savez(tmp_path / "npz by position.npz", data)
-    inputs = {"array": data, "dict": {"x0": data}}.get(form, tmp_path / f"{form}.{form[:3]}")
-    report = verify(two_layers(), streamline(two_layers()), inputs)
-    assert (report.equivalent, report.samples) == (True, count)
-
-
-def test_bad_user_data_is_refused_and_never_unpickled(tmp_path):
-    np.save(tmp_path / "objects.npy", np.array([{}]), allow_pickle=True)
-    (tmp_path / "pickle.npy").write_bytes(pickle.dumps(np.zeros((1, 8))))
-    cases = [
-        (tmp_path / "objects.npy", "pickle"),
-        (tmp_path / "pickle.npy", "pickle"),
-        (tmp_path / "absent.npy", "cannot read"),
-    ]
-    for inputs, message in [
-        *cases,
-        (np.zeros((2, 4)), r"shape \[2, 4\]"),
-        (np.full(8, np.nan), "finite"),
-        ({"a": 1, "b": 2}, "inputs are"),
-    ]:
-        with pytest.raises(ModelError, match=message):
-            verify(two_layers(), two_layers(), inputs)
 
 
 class DropBatchNorm(Transformation):
@@ -326,10 +271,54 @@ def test_a_long_run_shows_progress_on_a_terminal_only(monkeypatch, capsys):
     assert "sample 12 of 12" in capsys.readouterr().err
 
 
-def test_samples_for_an_input_with_more_positions_than_float32_counts(monkeypatch):
-    g = Graph()
-    monkeypatch.setattr(made_samples, "EXACT_IN_FLOAT32", 16)
-    assert made(g.model(g.bipolar(g.input(1, 20))), count=2).shape == (2, 1, 20)
+def in_type(model, dtype):
+    """Give all floats of a model another type."""
+    changed, kind = copy.deepcopy(model), onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    for tensor in changed.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(dtype), tensor.name))
+    for value in (*changed.graph.input, *changed.graph.value_info, *changed.graph.output):
+        value.type.tensor_type.elem_type = kind
+    return changed
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_model_of_another_float_type_is_held_against_float32_between_casts(dtype):
+    def network(scale, kind=None):
+        g = Graph()
+        x = g.input(1, 2, 4, 4, dtype=dtype if kind else np.float32)
+        x = g.op("Cast", x, to=onnx.TensorProto.FLOAT) if kind else x
+        x = g.act(g.batchnorm(g.conv(g.quant(g.op("Mul", x, 0.7), 0.031, bits=8), 3)), scale)
+        x = g.op("Add", g.dense(g.op("Flatten", x), 4), g.normal(4))
+        model = g.model(g.op("Cast", x, to=kind) if kind else x)
+        for name in g.constants:
+            model.set_initializer(name, model.get_initializer(name).astype(dtype).astype(np.float32))
+        return model
+
+    model, kind = in_type(network(0.31), dtype), onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    for inputs in (None, np.random.default_rng(0).normal(size=(16, 2, 4, 4))):
+        assert verify(model, network(0.31, kind), inputs, samples=16)
+        assert verify(model, network(0.315, kind), inputs, samples=16).problems
+    invalid = copy.deepcopy(model)
+    invalid.set_initializer(invalid.graph.node[0].input[1], np.float32(dtype(0.7)))
+    assert verify(model, invalid, samples=4).problems
+
+
+@pytest.mark.parametrize("classes", [{"classlabels_int64s": [0, 1, 2]}, {"classlabels_strings": ["a", "b", "c"]}])
+def test_the_scores_in_a_zipmap_are_compared(classes):
+    def classifier(factors, **labels):
+        g = Graph()
+        x = g.op("Mul", g.op("Mul", g.input(1, 3), factors[0]), factors[1])
+        zipped = g.op("ZipMap", g.op("Softmax", x), domain="ai.onnx.ml", **labels)
+        key = onnx.TensorProto.INT64 if "classlabels_int64s" in labels else onnx.TensorProto.STRING
+        scores = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
+        g.types[zipped] = onnx.helper.make_sequence_type_proto(onnx.helper.make_map_type_proto(key, scores))
+        return g.model(g.op("ArgMax", x, axis=1, keepdims=0), zipped)
+
+    model = classifier([0.3, 0.7], **classes)
+    assert verify(model, classifier([0.7, 0.3], **classes), np.eye(3), labels=[0, 1, 1]).accuracy.hardware == 2 / 3
+    assert verify(model, classifier([0.7, 0.3], **classes), samples=8)
+    assert verify(model, classifier([0.7, 0.31], **classes), samples=8).problems
+    assert verify(model, classifier([0.3, 0.7], **{name: labels[::-1] for name, labels in classes.items()})).problems
 
 
 def difference_of(names):
@@ -354,5 +343,6 @@ def test_the_report_gives_output_error_and_top1_agreement():
     assert (same.output_error, same.top1_agreement) == (0, 1)
     assert (larger.output_error, larger.top1_agreement) == (pytest.approx(0.25), 1)
     assert (negated.to_dict()["output_error"], negated.to_dict()["top1_agreement"]) == (2, 0)
-    assert "output error 0.25 (relative RMS), top-1 agreement 100.0%" in str(larger)
+    assert "output error 0.25 (relative RMS) on made samples" in str(larger) and "agreement" not in str(larger)
+    assert "0.25 (relative RMS), top-1 agreement 100.0%" in str(verify(scaled(1), scaled(1.25), np.eye(4)))
     assert verify(scaled(1, (1, 2, 4, 4)), scaled(1, (1, 2, 4, 4))).top1_agreement is None

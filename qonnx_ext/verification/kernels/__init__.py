@@ -28,14 +28,17 @@ _QONNX_KERNELS: dict[str, Callable[[ir.Node], Kernel]] = {
 }
 
 
-def kernel_for(node: ir.Node) -> Kernel:
-    """Make the node's kernel, which raises ModelError if the node is malformed or its operands do not fit."""
+def kernel_for(node: ir.Node, any_batch: bool = False) -> Kernel:
+    """Make the node's kernel, which raises ModelError if the node is malformed or its operands do not fit.
+
+    With `any_batch`, a hardware layer takes any number of frames, joined along their first axis.
+    """
     kernel: Kernel | None = None
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         nonlocal kernel
         try:
-            kernel = kernel or _choose(node)
+            kernel = kernel or _choose(node, any_batch)
             return kernel(operands)
         except (ModelError, MemoryError):
             raise
@@ -45,9 +48,9 @@ def kernel_for(node: ir.Node) -> Kernel:
     return run
 
 
-def _choose(node: ir.Node) -> Kernel:
+def _choose(node: ir.Node, any_batch: bool) -> Kernel:
     if layer_name(node):
-        return layer_kernel(node) or registry_kernel(node)
+        return layer_kernel(node, any_batch) or registry_kernel(node)
     if node.domain == CHANNELS_LAST_DOMAIN and node.op_type in ("Conv", "MaxPool", "BatchNormalization"):
         return image_nodes.channels_last(node)
     if node.domain == QONNX_DOMAIN and node.op_type in _QONNX_KERNELS:
@@ -60,6 +63,9 @@ def _choose(node: ir.Node) -> Kernel:
         raise ModelError(f"{describe(node)} is not supported: ONNX does not define it")
     if inner_nodes(node):
         return kernel_with_bodies(node)
+    if node.op_type == "ZipMap":  # its dicts hold the scores, which are compared in the order of their classes
+        order = np.argsort(attribute(node, "classlabels_int64s") or attribute(node, "classlabels_strings"))
+        return lambda x: [x[0][..., order]]
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         return quantizer_nodes.linear_quantizer(node)
     if node.op_type in quantizer_nodes.WEIGHTS_OF_INTEGER_LAYERS:

@@ -18,7 +18,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import Shape, values_read
-from qonnx_ext.verification.kernels.common import Kernel
+from qonnx_ext.verification.kernels.common import Kernel, widened
 from qonnx_ext.verification.roles import outputs_of
 from qonnx_ext.verification.verdict import UnsupportedError, UnverifiableError
 
@@ -39,13 +39,22 @@ def onnxruntime_kernel(node: ir.Node, op_type: str | None = None) -> Kernel:
     proto.attribute.extend(ir.serde.serialize_attribute(found) for found in node.attributes.values())
     operator, opsets = proto.SerializeToString(), _opsets(node, domain)
 
+    lacks_float64 = False
+
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        nonlocal lacks_float64
+        if lacks_float64:
+            operands = [x.astype(np.float32) if x.dtype == np.float64 else x for x in operands]
         feed = dict(zip(filter(None, inputs), map(_exported, operands)))
         try:
             session = _session(operator, opsets, tuple(map(_element_type, operands)))
-            return list(map(_imported, session.run(None, feed)))
+            results = list(map(_imported, session.run(None, feed)))
         except Exception as error:  # onnxruntime's exceptions share no other base
+            if "NOT_IMPLEMENTED" in str(error) and any(x.dtype == np.float64 for x in operands):
+                lacks_float64 = True  # as for Conv
+                return run(operands)
             raise _failure(node, error) from error
+        return [x.astype(np.float64) if x.dtype == np.float32 else x for x in results] if lacks_float64 else results
 
     return run
 
@@ -116,7 +125,7 @@ def _is_sequence(data: np.ndarray) -> bool:
 def _imported(result: object) -> np.ndarray:
     """Turn onnxruntime's result into an array. A sequence or map becomes an array of objects."""
     if isinstance(result, np.ndarray):
-        return result
+        return widened(result)
     items = result if isinstance(result, list) else [result]
     return np.fromiter(items, object, len(items))
 

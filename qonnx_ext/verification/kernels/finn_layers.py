@@ -16,7 +16,14 @@ import onnx_ir as ir
 from qonnx.core.datatype import DataType
 
 from qonnx_ext.graph.values import Shape, attribute, input_of, static_shape
-from qonnx_ext.verification.kernels.common import EXACT_IN_FLOAT32, Kernel, largest, remembering, required
+from qonnx_ext.verification.kernels.common import (
+    EXACT_IN_FLOAT32,
+    Kernel,
+    discrete_type,
+    largest,
+    remembering,
+    required,
+)
 from qonnx_ext.verification.kernels.image_nodes import padded, sliding_windows
 from qonnx_ext.verification.kernels.threshold_search import ThresholdSearch
 from qonnx_ext.verification.roles import has_fused_thresholds, layer_name, outputs_of, role_of
@@ -36,7 +43,7 @@ _OPERATIONS: dict[str, _Binary] = {
 _INTEGER_DATATYPES = ("INT", "UINT", "BINARY", "BIPOLAR", "TERNARY")
 
 
-def layer_kernel(node: ir.Node) -> Kernel | None:
+def layer_kernel(node: ir.Node, any_batch: bool) -> Kernel | None:
     """Make the kernel of a hardware layer, or return None if the layer is left to FINN's own Python."""
     behaviour = _BEHAVIOURS.get(layer_name(node) or "")
     if role_of(node) in _OPERATIONS:
@@ -46,6 +53,7 @@ def layer_kernel(node: ir.Node) -> Kernel | None:
     if behaviour is None:
         return None
     input_shapes, compute = behaviour(node)
+    input_shapes = [(-1, *shape[1:]) if any_batch else shape for shape in input_shapes]
     declared_shapes = [static_shape(value) for value in outputs_of(node)]
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -99,6 +107,7 @@ def _weighted_sums(node: ir.Node, terms: int, multiply: _Binary) -> Callable[...
     is_bipolar = attribute(node, "inputDataType") == attribute(node, "weightDataType") == "BIPOLAR"
     activate = _activation(node) if has_fused_thresholds(node) else None
     is_exact = computes_on_integers(node)
+    accumulator = discrete_type(attribute(node, "accDataType", "FLOAT32"))
     summed_axes = 0 if layer_name(node) == "MVAU" else (1, 2, 3)
     largest_gain = remembering(lambda weights: largest(np.abs(weights).sum(summed_axes, np.float64)))
 
@@ -110,8 +119,8 @@ def _weighted_sums(node: ir.Node, terms: int, multiply: _Binary) -> Callable[...
         sums = multiply(x, weights)
         if is_xnor or is_bipolar:
             sums = (sums + terms) / 2
-        if activate:
-            return activate(sums, thresholds[0])
+        if activate:  # without thresholds, the sums are an output, and are checked as one
+            return activate(accumulator.wrapped(sums) if accumulator and is_exact else sums, thresholds[0])
         return sums if sums.dtype == np.float32 else _as_floats(sums)
 
     return compute
@@ -152,7 +161,10 @@ def _pool(node: ir.Node) -> Behaviour:
     if role_of(node) == "ReduceSum":
         return [shape], lambda x: _sum(node, x, -2)
     divisor = 2 ** attribute(node, "Size", 1)  # the hardware shifts by this, whatever the datatypes imply
-    return [shape], lambda x: np.floor(_sum(node, x, -2) / divisor)
+    is_unsigned = str(attribute(node, "InputDataType")).startswith(("UINT", "BINARY"))
+    accumulator = discrete_type(f"{'UINT' if is_unsigned else 'INT'}{attribute(node, 'AccumBits') or 64}")
+    assert accumulator is not None
+    return [shape], lambda x: np.floor(accumulator.wrapped(_sum(node, x, -2)) / divisor)
 
 
 def _global_acc_pool(node: ir.Node) -> Behaviour:

@@ -14,7 +14,7 @@ from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import attribute, inputs_of, optional_input
 from qonnx_ext.verification.kernels.by_onnxruntime import onnxruntime_kernel
 from qonnx_ext.verification.kernels.by_registry import registered_operator
-from qonnx_ext.verification.kernels.common import Kernel, by_position, remembering, required
+from qonnx_ext.verification.kernels.common import Kernel, by_position, remembering, required, widened
 
 _ROUNDING_MODES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ROUND": np.round,
@@ -50,13 +50,16 @@ def qonnx_quantizer(node: ir.Node) -> Kernel:
     meanings = _PARAMETERS[node.op_type, len(node.inputs)]
     checks = [remembering(functools.partial(_checked, node, meaning)) for meaning in meanings]
     names = [value.name for value in inputs_of(node)]
+    # qonnx gives float32 for any input, which the next node of a float64 model could not read.
+    is_float64_model = any(value.dtype == ir.DataType.DOUBLE for value in node.graph.inputs) if node.graph else False
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         x = operands[0]
         parameters = [aligned(check(data), x) for check, data in zip(checks, operands[1:])]
         has_many_widths = node.op_type != "BipolarQuant" and parameters[-1].size > 1  # no qonnx can run these
-        if operator is None or has_many_widths:
-            return [_by_specification(node, x, parameters)]
+        result_type = np.float64 if is_float64_model and x.dtype == np.float64 else np.float32
+        if operator is None or has_many_widths or result_type is np.float64:
+            return [np.asarray(_by_specification(node, x, parameters), result_type)]
         context = dict(zip(names, [x, *parameters]))
         operator.execute_node(context, None)
         return [np.asarray(context[node.outputs[0].name], x.dtype if node.op_type != "Quant" else np.float32)]
@@ -74,13 +77,13 @@ def _by_specification(node: ir.Node, x: np.ndarray, parameters: Sequence[np.ndar
         signed, narrow = required(node, "signed"), required(node, "narrow")
         bipolar = np.where(levels >= 0, np.float32(1), np.float32(-1))
         levels = np.where((bits == 1) & bool(signed), bipolar, rounded(_saturated(levels, bits, signed, narrow)))
-        return np.asarray((levels - zero_point) * scale, np.float32)
+        return (levels - zero_point) * scale
     divisor = truncation_divisor(parameters)
     levels = np.round(levels) / divisor
     if len(parameters) == 4:  # the first version neither saturates nor rescales
-        return np.asarray((rounded(levels) - zero_point) * scale, np.float32)
+        return (rounded(levels) - zero_point) * scale
     levels = rounded(_saturated(levels, bits, attribute(node, "signed", 1), attribute(node, "narrow", 0)))
-    return np.asarray((levels - zero_point / divisor) * parameters[3], np.float32)
+    return (levels - zero_point / divisor) * parameters[3]
 
 
 def truncation_divisor(parameters: Sequence[np.ndarray]) -> np.ndarray:
@@ -180,7 +183,7 @@ def is_packed(kind: ir.DataType | None) -> bool:
 
 def unpacked(tensor: ir.TensorProtocol) -> np.ndarray:
     """Return the data of a constant in the type in which kernels take it."""
-    return tensor.numpy().astype(_unpacked_type(tensor.dtype)) if is_packed(tensor.dtype) else tensor.numpy()
+    return tensor.numpy().astype(_unpacked_type(tensor.dtype)) if is_packed(tensor.dtype) else widened(tensor.numpy())
 
 
 def _unpacked_type(kind: ir.DataType) -> np.dtype:
