@@ -84,6 +84,7 @@ class Comparison:
             value = node.outputs[0]
             if self._finder and (pairing := self._finder.visit(node, befores, afters)):
                 self._set_pairing(value, pairing)
+                self._retract(self._finder.refuted, runs)
             for run in runs if value in self.pairings else ():
                 self._undo_flips(run, self.after.quantized_tensors[value], self.pairings[value])
         if self._finder and runs:
@@ -128,6 +129,14 @@ class Comparison:
             self._partners.add(pairing.partner.value)
         elif self.pairings.pop(value, None):
             self._partners.intersection_update(kept.partner.value for kept in self.pairings.values())
+
+    def _retract(self, values: Sequence[ir.Value], runs: Sequence[Run]) -> None:
+        """Drop these tensors' pairings, and what the runs have concluded from them."""
+        for value in values:
+            self._set_pairing(value, None)
+        for run in runs if values else ():
+            run.wrong_levels = {value: found for value, found in run.wrong_levels.items() if value not in values}
+            run.before_noise, run.after_noise = Noise(run.before, self._partners), Noise(run.after, self.pairings)
 
     def _undo_flips(self, run: Run, tensor: QuantizedTensor, pairing: Pairing) -> None:
         """Where noise in either model explains a different level, feed the first model's level onward."""

@@ -27,6 +27,7 @@ _VALUES_COMPARED = 4096
 _VALUES_PER_CHANNEL = 512
 _TELLING_VALUES = 4  # off a channel's usual level; with fewer, another channel may match by chance
 _MOST_DISAGREEMENT = 0.5
+_LOOSE = 0.01  # a pairing that disagrees more may have the wrong partner
 # Thresholds may have been moved in front of these, or split into parts that these put together again.
 _PASSING_LEVELS_ON = MOVEMENTS | {"Concat", "Pad", "MaxPool", "Im2Col", "Add", "Sub"}
 
@@ -57,6 +58,8 @@ class PairFinder:
     """Looks for each tensor's partner just downstream of the partners that it has found already.
 
     Where it finds none, it tries the tensors that pass these levels on. One that fits counts as quantized.
+    It also tries them behind a loose fit: thresholds that stand for two quantizers in a row resemble the
+    first, though their partner is the second, which may lie behind a Concat or an upsampling.
     """
 
     def __init__(self, before: Program, after: Program) -> None:
@@ -75,28 +78,36 @@ class PairFinder:
         self._nearest_partners = {own: [partner] for own, partner in zip(after.inputs, before.inputs)}
         self._first_pairing_of: dict[ir.Value, Pairing] = {}  # by partner
         self._unpaired: set[ir.Value] = set()
+        self._loose_sources: dict[ir.Value, dict[ir.Value, Pairing]] = {}  # the loose fits whose levels a tensor holds
+        self.refuted: list[ir.Value] = []  # the tensors whose pairing the last visit has shown to be wrong
 
     def visit(self, node: ir.Node, before: Sequence[Trace], after: Sequence[Trace]) -> Pairing | None:
         """Pair a node's output, if possible. Call it for each node of the second model, once that has run."""
         program, value = self._after, node.outputs[0]
         nearest_partners = _merged(self._nearest_partners, program.reads[node])
         self._nearest_partners |= dict.fromkeys(program.writes[node], nearest_partners)
-        if value in program.quantized:
-            tensor = program.quantized_tensors[value]
-        elif not self._unpaired.isdisjoint(program.reads[node]) and role_of(node) in _PASSING_LEVELS_ON:
-            tensor = QuantizedTensor(node)
-        else:
+        is_quantized, self.refuted = value in program.quantized, []
+        lacks_partner = not self._unpaired.isdisjoint(program.reads[node])
+        loose = {key: fit for read in program.reads[node] for key, fit in self._loose_sources.get(read, {}).items()}
+        if not (is_quantized or ((lacks_partner or loose) and role_of(node) in _PASSING_LEVELS_ON)):
             return None
+        tensor = program.quantized_tensors[value] if is_quantized else QuantizedTensor(node)
         target, pairing = _Observed(tensor, after), None
-        holds_levels = value in program.quantized or (value not in program.windows and is_whole(after[0][value]))
+        holds_levels = is_quantized or (value not in program.windows and is_whole(after[0][value]))
         if holds_levels and target.has_one_shape:
             pairing = self._pairing(target, nearest_partners, before)
-        if pairing is None:
-            self._unpaired.update(program.writes[node])
+        if pairing and not is_quantized:
+            self.refuted = [key for key, fit in loose.items() if pairing.disagreement < fit.disagreement / 4]
+        if pairing is None or not (is_quantized or lacks_partner or self.refuted):
+            if is_quantized or lacks_partner:
+                self._unpaired.update(program.writes[node])
+            if not is_quantized and role_of(node) not in ("Add", "Sub"):
+                self._loose_sources |= dict.fromkeys(program.writes[node], loose)
             return None
         program.add_quantized(tensor)
         self._nearest_partners[value] = [pairing.partner.value]
         self._first_pairing_of.setdefault(pairing.partner.value, pairing)
+        self._loose_sources[value] = {value: pairing} if pairing.disagreement > _LOOSE else {}
         return pairing
 
     def _pairing(self, target: _Observed, starts: list[ir.Value], before: Sequence[Trace]) -> Pairing | None:
@@ -194,18 +205,17 @@ def _as_a_whole(
 
 
 def _by_channel(candidate: _Observed, target: _Observed, may_reorder: bool) -> Iterator[Pairing]:
-    """Try a sign and an offset for each channel. Some of the candidate's channels may be gone."""
+    """Try a sign and an offset for each channel. The candidate may have more channels, as a Concat has."""
     for source_axis, axis in itertools.product(_channel_axes(candidate.shape), _channel_axes(target.shape)):
         source_channels, channels = candidate.shape[source_axis], target.shape[axis]
         pixels = math.prod(target.shape) // channels
-        channels_fit = channels <= source_channels if may_reorder else channels == source_channels
-        if not channels_fit or math.prod(candidate.shape) != source_channels * pixels:
+        if channels > source_channels or math.prod(candidate.shape) != source_channels * pixels:
             continue
         source_rows, rows = _channel_rows(candidate.shape, source_axis), _channel_rows(target.shape, axis)
         columns = _some_positions(pixels, _VALUES_PER_CHANNEL // len(target.traces))
         levels = candidate.levels(source_rows[:, columns]).reshape(source_channels, -1)
         wanted = target.levels(rows[:, columns]).reshape(channels, -1)
-        matches, gain, offset, disagreement = _match_channels(levels, wanted, may_reorder)
+        matches, gain, offset, disagreement = _match_channels(levels, wanted, may_reorder or channels < source_channels)
         if disagreement < _MOST_DISAGREEMENT:
             has_moved = (matches != np.arange(channels)) & ~np.isnan(offset)
             is_shuffled = channels == source_channels and bool(has_moved.any())

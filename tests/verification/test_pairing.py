@@ -87,23 +87,30 @@ def test_a_quantizer_that_only_resembles_one_of_the_reference_misleads_nobody():
 
 
 @pytest.mark.parametrize("branches", [1, 5])
-@pytest.mark.parametrize("ratio", [1.02, 1.1, 2])
-def test_a_requantized_branch_is_paired_with_its_part_of_the_concatenation(branches, ratio):
-    """Its levels also resemble those of the branch's own quantizer, which is the wrong partner."""
+@pytest.mark.parametrize("is_upsampled", [False, True])
+def test_a_requantized_branch_is_not_paired_with_the_quantizer_that_it_resembles(branches, is_upsampled):
+    """Each branch's quantizer is merged with the one behind the Concat, whose step is a little larger."""
+    own_step, step = 0.3, 0.325
 
-    def network(by_branch):
+    def network(is_merged):
         g = Graph()
-        parts = [g.quant(g.input(1, 4, 16), 0.3, bits=4) for _ in range(branches)]
-        steps = (np.arange(-8, 7)[None] + 0.5) * 0.3 * ratio
-        settings = {"domain": QONNX, "out_dtype": "INT4", "out_bias": -8.0, "data_layout": "NCW"}
-        other = g.quant(g.input(1, 2, 16), 0.3 * ratio)
-        if by_branch:
-            parts = [g.op("Mul", g.op("MultiThreshold", x, steps - 1e-8, **settings), 0.3 * ratio) for x in parts]
-        joined = g.op("Concat", *parts, other, axis=1)
-        return g.model(g.op("MatMul", joined if by_branch else g.quant(joined, 0.3 * ratio), g.normal(16, 4)))
+        parts = [g.op("Mul", g.op("Mul", g.input(1, 4, 4, 4, datatype="INT5"), 0.05), 3) for _ in range(branches)]
+        if is_merged:  # half of the values are ties, which the thresholds break upwards
+            requantized = np.rint(np.arange(-8, 8) * own_step / step)
+            starts = np.r_[-99, -7:8, 99][np.searchsorted(requantized, range(-7, 8))]
+            steps = [(start - 0.51) * own_step for start in starts]
+            settings = {"domain": QONNX, "out_dtype": "INT4", "out_bias": -8.0, "data_layout": "NCHW"}
+            parts = [g.op("MultiThreshold", x, np.array([steps]), **settings) for x in parts]
+        else:
+            parts = [g.quant(x, own_step) for x in parts]
+        parts = [upsampled(g, x) if is_upsampled else x for x in parts]
+        other = g.input(1, 2, *g.shape(parts[0])[2:], datatype="INT4")
+        joined = g.op("Concat", *parts, other if is_merged else g.op("Mul", other, step), axis=1)
+        joined = g.op("Mul", joined, step) if is_merged else g.quant(joined, step)
+        return g.model(g.op("Conv", joined, g.normal(2, 4 * branches + 2, 1, 1)))
 
     report = verify(network(False), network(True), samples=16)
-    assert report and not report.warnings
+    assert report and report.noise_flips and not report.warnings
 
 
 def test_a_gross_fault_before_many_quantizers_is_not_put_down_to_their_noise():
