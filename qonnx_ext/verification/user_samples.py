@@ -62,10 +62,7 @@ class UserData:
         keys = _keys_of_inputs(arrays, self._values, other_names)
         self._inputs = [arrays.pop(key) for key in keys]
         self.batch = _batch_size(trace, self._inputs)  # the samples in one run
-        counts = {_count(array, value, self.batch) for array, value in zip(self._inputs, self._values)}
-        if len(counts) != 1:
-            raise ModelError(f"the data has different numbers of samples for the inputs {keys}")
-        self._total = counts.pop()
+        self._total = _common_count(self._inputs, self._values, self.batch)
         self.count = min(self._total, limit or self._total)
         self._labels: _Array | None = None
         self.classifier = find_classifier(trace, for_labels=False)
@@ -89,24 +86,14 @@ class UserData:
             count = min(samples, self.count - start)
             rows = [piece.reshape(min(samples, self._total - start), -1)[:count] for piece in pieces]
             labels = self._classes(rows[-1]) if self._labels else None
-            yield Chunk([self._batches(data, value) for data, value in zip(rows, self._values)], count, labels)
+            filled_up = [np.pad(data, ((0, -count % self.batch), (0, 0)), mode="edge") for data in rows]
+            yield Chunk(list(map(_as_runs, filled_up, self._values)), count, labels)
 
     def _check(self) -> None:
         """Read all data once, so that a fault near its end does not wait for a long run."""
         elements_in_a_run = sum(math.prod(shape_of(value)) for value in self._values)
         for _ in self.chunks(1 + _CHECKED_AT_ONCE // elements_in_a_run):
             pass
-
-    def _batches(self, samples: np.ndarray, value: ir.Value) -> np.ndarray:
-        """Convert rows of samples to whole batches for this input."""
-        assert value.dtype is not None
-        if not np.isfinite(samples).all():
-            raise ModelError(f"the data for input {value.name!r} is not all finite numbers")
-        converted = samples.astype(value.dtype.numpy())
-        if not (np.isfinite(converted) if converted.dtype.kind == "f" else converted == samples).all():
-            raise ModelError(f"the data for input {value.name!r} does not fit its type, {converted.dtype}")
-        filled_up = np.pad(converted, ((0, -len(samples) % self.batch), (0, 0)), mode="edge")
-        return filled_up.reshape(-1, *shape_of(value))
 
     def _take_labels(self, arrays: dict[str, _Array], trace: Trace) -> None:
         """Choose the one array that holds a class, or a one-hot row, for each of the model's decisions."""
@@ -149,6 +136,28 @@ class UserData:
         return labels
 
 
+def read_samples(
+    given: Inputs, inputs: Sequence[ir.Value], other_names: Sequence[str | None]
+) -> list[list[np.ndarray]]:
+    """Read all of a small data set at once, as the inputs of one run after the other."""
+    arrays = _arrays_of(given, inputs, other_names)
+    chosen = [arrays[key] for key in _keys_of_inputs(arrays, inputs, other_names)]
+    count = _common_count(chosen, inputs, batch=1)
+    stacks = [_as_runs(next(array.pieces(math.prod(array.shape))), value) for array, value in zip(chosen, inputs)]
+    return [[stack[index, ...] for stack in stacks] for index in range(count)]
+
+
+def _as_runs(data: np.ndarray, value: ir.Value) -> np.ndarray:
+    """Convert data to the type and shape of an input, with the runs along a new first axis."""
+    assert value.dtype is not None
+    if not np.isfinite(data).all():
+        raise ModelError(f"the data for input {value.name!r} is not all finite numbers")
+    converted = data.astype(value.dtype.numpy())
+    if not (np.isfinite(converted) if converted.dtype.kind == "f" else converted == data).all():
+        raise ModelError(f"the data for input {value.name!r} does not fit its type, {converted.dtype}")
+    return converted.reshape(-1, *shape_of(value))
+
+
 def _keys_of_inputs(
     arrays: Mapping[str, _Array], inputs: Sequence[ir.Value], other_names: Sequence[str | None]
 ) -> list[str]:
@@ -188,6 +197,13 @@ def _batch_size(trace: Trace, arrays: Sequence[_Array]) -> int:
     return inputs[0][0] if is_batched and not comes_in_runs else 1
 
 
+def _common_count(arrays: Sequence[_Array], inputs: Sequence[ir.Value], batch: int) -> int:
+    counts = {value.name: _count(array, value, batch) for array, value in zip(arrays, inputs)}
+    if len(set(counts.values())) != 1:
+        raise ModelError(f"the data has different numbers of samples for the inputs: {counts}")
+    return max(counts.values())
+
+
 def _count(array: _Array, value: ir.Value, batch: int) -> int:
     """Count the samples that an array holds for an input."""
     if array.dtype.kind not in "biuf":
@@ -215,15 +231,8 @@ def _arrays_of(given: Inputs | Labels, inputs: Sequence[ir.Value], names: Sequen
         return {str(key).removeprefix("in/"): _in_memory(np.asarray(given[key])) for key in given}
     if not (isinstance(given, Sequence) and given and all(isinstance(item, Mapping) for item in given)):
         return {"": _in_memory(np.asarray(given))}
-    parts: dict[str, list[np.ndarray]] = {value.name or "": [] for value in inputs}
-    for item in given:
-        arrays = _arrays_of(item, inputs, names)  # type: ignore[arg-type]
-        for key, value in zip(_keys_of_inputs(arrays, inputs, names), inputs):
-            _count(arrays[key], value, batch=1)
-            parts[value.name or ""] += [
-                x.reshape(shape_of(value)) for x in arrays[key].pieces(math.prod(shape_of(value)))
-            ]
-    return {name: _in_memory(np.stack(samples)) for name, samples in parts.items()}
+    samples = [sample for item in given for sample in read_samples(item, inputs, names)]  # type: ignore[arg-type]
+    return {value.name or "": _in_memory(np.stack(column)) for value, column in zip(inputs, zip(*samples))}
 
 
 def _in_memory(data: np.ndarray) -> _Array:
