@@ -63,10 +63,10 @@ class BuildResult:
 
     failure: str | None  # why the build failed
     folder: Path  # where its files are
-    fits: bool | None  # whether the design fits the FPGA; None if that is unknown
+    fits: bool | None  # whether the design fits the FPGA; None if it is tight or unknown
     fps: float | None  # frames a second
     latency_ns: float | None  # the time from the start of a frame to the end of its result
-    resources: dict[str, int] | None  # LUT, BRAM_18K, URAM and DSP
+    resources: dict[str, int] | None  # LUT, BRAM_18K, URAM and DSP, of the whole design
     summary: str = field(repr=False)  # what `qonnx-ext build` prints
     report: dict[str, Any] = field(repr=False)  # what `qonnx-ext build --json` prints
 

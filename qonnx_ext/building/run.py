@@ -130,7 +130,7 @@ def _finish(build: Build, notes: list[str], typed_folder: str) -> BuildResult:
     return BuildResult(
         failure=outcome.failure,
         folder=build.folder.as_typed,
-        fits=outcome.fits,
+        fits=outcome.fit.fits,
         fps=estimates.fps if estimates else None,
         latency_ns=estimates.latency_ns if estimates else None,
         resources=estimates.resources if estimates else None,

@@ -9,10 +9,11 @@ from typing import Any
 from qonnx_ext.building.request import DEFAULT_BOARD, DEFAULT_CLOCK_NS, DEFAULT_FPS, Request
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
-from qonnx_ext.finn.boards import fpga_of_board, fpga_of_part
+from qonnx_ext.finn.boards import fpga_of_board
 from qonnx_ext.finn.configuration import check_values
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP, put_steps_into, step_names
 from qonnx_ext.graph import build_folder
+from qonnx_ext.hardware.boards import fpga_of_part
 from qonnx_ext.targets import DEFAULT_MAX_BITS
 
 Settings = dict[str, Any]  # as in the file

@@ -82,7 +82,7 @@ class Build:
         """Build, and write the page. Only bad input and our own bugs raise; other failures are in the outcome."""
         cfg, target = self.cfg, upstream.installed_target()
         assert target is not None
-        goal = Goal(fpga_of_configuration(cfg), cfg.target_fps, cfg.synth_clk_period_ns)
+        goal = Goal(target, fpga_of_configuration(cfg), cfg.target_fps, cfg.synth_clk_period_ns)
         name = source_name(self.model) or self.model_path.name
         self._outcome = outcome = Outcome(name, outline(self.model, target), goal, self.folder.as_typed, notes)
         self._needs_vivado = needs_vivado(cfg)

@@ -9,16 +9,16 @@ from typing import Any
 
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.finn.boards import RESOURCES
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.labels import origin_of
 from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.fabric import NOTHING
 from qonnx_ext.hardware.nodes import without_style
 from qonnx_ext.hardware.record import Layer
+from qonnx_ext.hardware.resources import CAVEAT, Usage
 from qonnx_ext.hardware.timing import UnknownSchedule, timing_of
 
-_ON_RESOURCES = "Resources are FINN's formulas, which leave out FIFOs, width converters, DMA and the board's shell."
-_ON_SPEED = "Speed is by a model of each layer's cycles, without the host's time, and if the clock is met."
+_ON_SPEED = "Speed is by a model of each layer's cycles, without the host's time."
 _DEEP_FIFO = 32  # words. Up to this, a FIFO is a shift register of one LUT a bit
 
 
@@ -30,6 +30,7 @@ class LayerEstimate:
     folding: dict[str, int]
     cycles: int
     resources: dict[str, int]
+    is_reasoned: bool  # whether its resources rest on no synthesis results
 
     @property
     def kind(self) -> str:
@@ -49,6 +50,7 @@ class DeepFifo:
 
 @dataclass(frozen=True)
 class Estimates:
+    usage: Usage
     layers: list[LayerEstimate]
     fps: float
     latency_ns: float
@@ -58,16 +60,28 @@ class Estimates:
 
     @property
     def resources(self) -> dict[str, int]:
-        return {name: sum(layer.resources[name] for layer in self.layers) for name in RESOURCES}
+        """Those of the whole design."""
+        return self.usage.total.to_dict()
+
+    @property
+    def beside_layers(self) -> dict[str, dict[str, int]]:
+        """The resources of what FINN adds around the layers."""
+        usage = self.usage
+        return {
+            "fifos": usage.fifos.to_dict(),
+            "converters": usage.converters.to_dict(),
+            "shell": usage.shell.to_dict(),
+        }
 
     @property
     def caveat(self) -> str:
         """Say what the figures rest on, and what they leave out."""
-        return f"Nothing was synthesized. {_ON_RESOURCES} {self.on_speed}"
+        return f"{CAVEAT} {self.on_speed}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "resources": self.resources,
+            "beside_layers": self.beside_layers,
             "fps": self.fps,
             "latency_ns": self.latency_ns,
             "slowest_layer": asdict(self.slowest),
@@ -77,9 +91,9 @@ class Estimates:
         }
 
 
-def estimate(design: Design, partition: ModelWrapper, folder: Path, clock_ns: float) -> Estimates:
+def estimate(design: Design, usage: Usage, partition: ModelWrapper, folder: Path, clock_ns: float) -> Estimates:
     """Work out the figures of a design. `partition` is the model that it began as."""
-    origins, resources = _origins(design, partition), _finns_report(folder, "layer_resources")
+    origins, reasoned = _origins(design, partition), set(usage.reasoned)
 
     def figures(layer: Layer, cycles: int) -> LayerEstimate:
         return LayerEstimate(
@@ -88,7 +102,8 @@ def estimate(design: Design, partition: ModelWrapper, folder: Path, clock_ns: fl
             node=origins.get(layer.outputs[0].name, layer.origin),
             folding={name: layer.attributes[name] for name in ("PE", "SIMD") if name in layer.attributes},
             cycles=int(cycles),
-            resources={name: round(resources.get(layer.name, {}).get(name, 0)) for name in RESOURCES},
+            resources=usage.layers.get(layer.name, NOTHING).to_dict(),
+            is_reasoned=layer.name in reasoned,
         )
 
     def label(layer: Layer | None) -> str:
@@ -101,8 +116,9 @@ def estimate(design: Design, partition: ModelWrapper, folder: Path, clock_ns: fl
         layers = [figures(layer, cycles.get(layer.name, 0)) for layer in design.layers]
         fps, latency_ns = speed["estimated_throughput_fps"], speed["estimated_latency_ns"]
         on_speed = f"Speed is by FINN's formulas, which can be far too high, since {unknown}."
-        return Estimates(layers, fps, latency_ns, max(layers, key=lambda layer: layer.cycles), [], on_speed)
+        return Estimates(usage, layers, fps, latency_ns, max(layers, key=lambda layer: layer.cycles), [], on_speed)
     return Estimates(
+        usage=usage,
         layers=[figures(layer, timing.layer_cycles.get(layer.name, 0)) for layer in design.layers],
         fps=1e9 / clock_ns / timing.cycles,
         latency_ns=timing.latency * clock_ns,

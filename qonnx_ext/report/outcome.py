@@ -9,16 +9,18 @@ from typing import Any
 
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.finn.boards import Fpga
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
+from qonnx_ext.hardware.boards import Fpga
 from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.resources import Fit, usage_of
 from qonnx_ext.host.program import HostProgram, read_ports
 from qonnx_ext.host.routes import Route, routes_of
 from qonnx_ext.report.estimates import Estimates, estimate
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
+from qonnx_ext.targets import Target
 from qonnx_ext.verification import Report
 
 
@@ -26,6 +28,7 @@ from qonnx_ext.verification import Report
 class Goal:
     """What a build aims at."""
 
+    target: Target
     fpga: Fpga
     fps: float | None
     clock_ns: float
@@ -63,8 +66,10 @@ def read_hardware(folder: Path, final: ModelWrapper, found: Forecast, goal: Goal
     parent = load_model(folder / build_folder.PARENT_MODEL)
     partition_node = next(node for node in open_model(parent).graph if node.op_type == "StreamingDataflowPartition")
     program = HostProgram(parent, read_ports(final, partition), found.inputs, found.outputs)
+    design = Design.of(open_model(final).graph)
+    usage = usage_of(design, goal.fpga, goal.target)
     return Hardware(
-        estimates=estimate(Design.of(open_model(final).graph), partition, folder, goal.clock_ns),
+        estimates=estimate(design, usage, partition, folder, goal.clock_ns),
         host=host_nodes(partition_node, found.host_layers),
         routes=routes_of(program),
         program=program,
@@ -99,26 +104,13 @@ class Outcome:
         return list(dict.fromkeys(warnings + notes))
 
     @property
-    def _exceeded(self) -> list[str]:
-        """The resources of which the estimates need more than the part is known to have."""
-        if self.hardware is None or self.goal is None or (capacity := self.goal.fpga.capacity) is None:
-            return []
-        return [name for name, used in self.hardware.estimates.resources.items() if used > capacity[name]]
-
-    @property
-    def fits(self) -> bool | None:
-        """None if unknown. FINN counts URAM even for a part without any, where synthesis would take other memory."""
-        if self.hardware is None or self.goal is None or (capacity := self.goal.fpga.capacity) is None:
-            return None
-        return None if self._exceeded == ["URAM"] and not capacity["URAM"] else not self._exceeded
+    def fit(self) -> Fit:
+        return self.hardware.estimates.usage.fit if self.hardware else Fit("unknown", "the build has no estimates")
 
     @property
     def fit_text(self) -> str:
-        if self.fits is not None:
-            return "yes, by FINN's estimates" if self.fits else f"NO, it needs too many {' and '.join(self._exceeded)}"
-        if self._exceeded:
-            return "unknown, since FINN counts URAM, of which the part has none"
-        return "unknown, since neither FINN nor qonnx_ext has this part's totals"
+        word = "NO" if self.fit.fits is False else self.fit.word
+        return f"{word}: {self.fit.why}" if self.fit.why else word
 
     @property
     def reaches_fps(self) -> bool | None:
@@ -167,7 +159,9 @@ class Outcome:
             "clock_ns": self.goal.clock_ns,
             "target_fps": self.goal.fps,
             "capacity": self.goal.fpga.capacity,
-            "fits": self.fits,
+            "fits": self.fit.fits,
+            "fit": self.fit.word,
+            "fit_reason": self.fit.why or None,
             **(self.hardware.to_dict() if self.hardware else dict.fromkeys(("estimates", "host", "inputs", "outputs"))),
             "approximate": self.is_approximate,
             "verification": None if self.verification is None else self.verification.to_dict(),

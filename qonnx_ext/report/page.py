@@ -9,7 +9,7 @@ import jinja2
 
 from qonnx_ext import __version__
 from qonnx_ext.errors import printable
-from qonnx_ext.finn.boards import RESOURCES
+from qonnx_ext.hardware.fabric import RESOURCES
 from qonnx_ext.hardware.selection.placement import Place
 from qonnx_ext.report import wording
 from qonnx_ext.report.drawing import lay_out

@@ -93,9 +93,9 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
     aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}" if goal.fps else ""
     verdict, *details = outcome.verdict
     lines = [
-        f"Fits:     {outcome.fit_text}",
+        *_labelled("Fits:", outcome.fit_text),
         f"          {', '.join(amounts)}",
-        *([f"          {wording.ADVICE_ON_SIZE}"] if outcome.fits is False else []),
+        *([f"          {wording.ADVICE_ON_SIZE}"] if outcome.fit.fits is False else []),
         f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency {latency}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
         f"Verified: {verdict}",
@@ -103,6 +103,10 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
         *textwrap.wrap(estimates.caveat, _WIDTH),
     ]
     return _Section(lines, [])
+
+
+def _labelled(label: str, text: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=f"{label:10}", subsequent_indent=" " * 10, break_on_hyphens=False)
 
 
 def _host(hardware: Hardware) -> _Section:

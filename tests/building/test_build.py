@@ -1,6 +1,5 @@
 """`qonnx-ext build MODEL` with a real FINN."""
 
-import json
 import sys
 
 import numpy as np
@@ -10,7 +9,8 @@ from qonnx.core.modelwrapper import ModelWrapper
 import qonnx_ext
 from qonnx_ext.building import supervision
 from qonnx_ext.finn import steps, upstream
-from qonnx_ext.finn.boards import fpga_of_board, fpga_of_part
+from qonnx_ext.finn.boards import fpga_of_board
+from qonnx_ext.hardware.boards import fpga_of_part
 from tests.helpers.builder import Graph
 from tests.helpers.builds import NEEDS_FINN
 from tests.helpers.checks import assert_outputs, run, samples
@@ -34,9 +34,10 @@ def test_the_digits_get_all_layers_in_hardware_and_the_recipes_give_their_floats
     found = outputs_by_the_recipes(report, tmp_path / "out", {"quant_input.1": images[5:6]})
     assert_outputs([found["45"]], [wanted[5:6]])
 
-    estimates, reports = report["estimates"], tmp_path / "out" / "report"
-    totals = json.loads((reports / "estimate_layer_resources.json").read_text())["total"]
-    assert estimates["resources"] == {name: totals[name] for name in estimates["resources"]}
+    estimates = report["estimates"]
+    parts = [*(layer["resources"] for layer in estimates["layers"]), *estimates["beside_layers"].values()]
+    assert estimates["resources"]["LUT"] == pytest.approx(sum(part["LUT"] for part in parts), abs=len(parts))
+    assert estimates["beside_layers"]["shell"]["LUT"] > 5000
     assert estimates["fps"] >= 10000 and estimates["fps"] == pytest.approx(1e8 / estimates["slowest_layer"]["cycles"])
     products = [layer["node"] for layer in estimates["layers"] if layer["op_type"].startswith("MVAU")]
     assert products == ["/0/Conv", "/5/Conv", "/11/Gemm"]
@@ -76,7 +77,7 @@ def test_a_missed_rate_and_a_part_that_is_too_small_are_said(build):
     g = Graph()
     model = g.model(g.op("MatMul", g.quant(g.input(1, 1024), bits=8), g.weights(1024, 1024, scale=0.01, bits=8)))
     status, printed = build(model, "--fps", "100000000")
-    assert status == 0 and "MISSES the target" in printed and "NO, it needs too many" in printed
+    assert status == 0 and "MISSES the target" in printed and "NO: it needs" in printed
 
 
 def test_a_blocker_is_named_and_the_last_builds_reports_are_gone(build, tmp_path):
