@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from qonnx_ext.errors import ModelError
 
-INPUT_QUANT = "[NAME=]TYPE[:SCALE[:ZERO_POINT]]"
+INPUT_QUANT = "[NAME=]TYPE[:SCALE[:ZERO_POINT]][:mean=M,...][:std=S,...]"
 
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?")
+_STATISTIC = re.compile(r":(mean|std)=([^:=]*)$")
 _MULTIPLES = {"k": "e3", "K": "e3", "M": "e6"}
 
 
@@ -49,17 +50,36 @@ class InputQuant(NamedTuple):
     scale: float = 1
     zero_point: float = 0
     name: str | None = None
+    mean: float | list[float] = 0
+    deviation: float | list[float] = 1
+
+    @property
+    def assumption(self) -> str:
+        """Say what the input must hold for the quantizer to change nothing."""
+        levels = f"{self.datatype.upper()} whole numbers"
+        levels += f" minus {self.zero_point:g}" if self.zero_point else ""
+        levels += f" times {self.scale:.6g}" if self.scale != 1 else ""
+        levels += ", normalized by that mean and std" if (self.mean, self.deviation) != (0, 1) else ""
+        return f"{repr(self.name) if self.name else 'the input'} holds only {levels}"
 
 
 def input_quant(text: str) -> InputQuant:
-    name, has_name, grid = text.rpartition("=")  # a name may hold both = and :
-    datatype, *numbers = grid.split(":")
-    defaults = ["1", "0"]
+    """Read an `--input-quant`, such as UINT8:1/255:mean=0.5,0.4,0.4:std=0.25."""
+    rest = text
+    statistics: dict[str, float | list[float]] = {}
     try:
+        while found := _STATISTIC.search(rest):
+            figures = list(map(_fraction, found[2].split(",")))
+            statistics[found[1]] = figures if len(figures) > 1 else figures[0]
+            rest = rest[: found.start()]
+        name, has_name, grid = rest.rpartition("=")  # a name may hold both = and :
+        datatype, *numbers = grid.split(":")
+        defaults = ["1", "0"]
         scale, zero_point = map(_fraction, numbers + defaults[len(numbers) :])
     except (ValueError, ZeroDivisionError) as error:
         raise ModelError(f"{text!r} is not of the form {INPUT_QUANT}, as UINT8:1/255 is") from error
-    return InputQuant(datatype, scale, zero_point, name if has_name else None)
+    mean, deviation = statistics.get("mean", 0), statistics.get("std", 1)
+    return InputQuant(datatype, scale, zero_point, name if has_name else None, mean, deviation)
 
 
 def _fraction(text: str) -> float:

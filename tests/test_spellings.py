@@ -25,3 +25,10 @@ def test_what_is_no_number_or_ambiguous(text):
 @pytest.mark.parametrize("text", ["1x3x32x32", "1 X 3 X 32 X 32", "1 3 32 32", "1*3*32*32", "1,3,32,32"])
 def test_shapes(text):
     assert spellings.input_size(text) == "1,3,32,32"
+
+
+def test_an_input_quantizer_with_a_name_and_statistics():
+    grid = spellings.input_quant("a:b=c=uint8:1/4:3:mean=0.5,1/4:std=2")
+    assert grid == ("uint8", 0.25, 3, "a:b=c", [0.5, 0.25], 2)
+    assert grid.assumption.startswith("'a:b=c' holds only UINT8 whole numbers minus 3 times 0.25, normalized")
+    assert spellings.input_quant("mean=INT4") == ("INT4", 1, 0, "mean", 0, 1)

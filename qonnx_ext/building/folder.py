@@ -21,7 +21,7 @@ from qonnx_ext.graph import build_folder as names
 from qonnx_ext.graph.files import write_atomically
 
 # All that a build writes with any of the three FINNs, as patterns. A test holds them against the installed one.
-SOURCES = (names.MODEL, names.CONFIGURATION)
+SOURCES = (names.MODEL, names.CONFIGURATION, names.ORIGINAL)
 FOLDING_FILES = (names.AUTO_FOLDING, f"{names.REPORTS}/{names.AUTO_FOLDING}")
 EDITABLE = (*FOLDING_FILES, names.SPECIALIZATION_TEMPLATE)  # FINN writes them for the user to edit
 OUR_RESULTS = (names.PAGE, names.CONSOLE_LOG, *names.HOST_FILES)

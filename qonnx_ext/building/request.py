@@ -17,7 +17,17 @@ DEFAULT_FPS = 1000
 DEFAULT_CLOCK_NS = 10.0
 PRODUCTS = ("estimates", "ip", "bitfile")
 
-_FOR_MODELS_ONLY = ("output", "board", "part", "fps", "clock_ns", "input_shape", "input_quant", "max_bits")
+_FOR_MODELS_ONLY = (
+    "output",
+    "board",
+    "part",
+    "fps",
+    "clock_ns",
+    "input_shape",
+    "input_quant",
+    "weight_quant",
+    "max_bits",
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,10 @@ class Request:
     clock_ns: float | None
     input_shape: int | str | Sequence[int] | None
     input_quant: str | Sequence[str] | None
+    weight_quant: str | None
     max_bits: int | None
+    inputs: Any  # as `verify` takes them
+    labels: Any
     approximate: bool
     samples: int | None
     strict: bool
@@ -67,6 +80,7 @@ class BuildResult:
     fps: float | None  # frames a second
     latency_ns: float | None  # the time from the start of a frame to the end of its result
     resources: dict[str, int] | None  # LUT, BRAM_18K, URAM and DSP, of the whole design
+    accuracy: dict[str, Any] | None  # given `inputs`: that of the `model` and the `hardware`, and their `agreement`
     summary: str = field(repr=False)  # what `qonnx-ext build` prints
     report: dict[str, Any] = field(repr=False)  # what `qonnx-ext build --json` prints
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -17,9 +16,11 @@ from typing import Any
 
 from qonnx.core.modelwrapper import ModelWrapper
 
+from qonnx_ext.building import checks
 from qonnx_ext.building import folder as files
+from qonnx_ext.building.checks import BuildFailure
 from qonnx_ext.building.folder import Folder
-from qonnx_ext.building.preparation import source_name
+from qonnx_ext.building.preparation import Source
 from qonnx_ext.building.request import Request
 from qonnx_ext.errors import InternalError, ModelError
 from qonnx_ext.finn import upstream
@@ -29,9 +30,7 @@ from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
 from qonnx_ext.finn.toolchain import needs_vivado
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import load_model, save_model, write_atomically
-from qonnx_ext.host.check import verify_host
-from qonnx_ext.host.files import host_files
-from qonnx_ext.host.program import HostProgram
+from qonnx_ext.report.evidence import Evidence
 from qonnx_ext.report.forecast import forecast_of_built, outline
 from qonnx_ext.report.outcome import Goal, Outcome, read_hardware
 from qonnx_ext.report.page import render_page
@@ -57,10 +56,6 @@ _WRITES_FOR_EDITING = {
 _PRODUCT_OF_OUTPUT = {"stitched_ip": build_folder.STITCHED_IP, "deployment_package": build_folder.DEPLOYMENT}
 
 
-class _Stop(Exception):
-    """The build cannot go on, for the reason that the message gives."""
-
-
 @dataclass
 class Build:
     """One run of FINN's builder in a locked folder."""
@@ -69,7 +64,7 @@ class Build:
     folder: Folder
     cfg: Any
     model_path: Path
-    model: ModelWrapper
+    source: Source
     progress: Callable[[str], None]
     _outcome: Outcome = field(init=False)
     _verifier: StepVerifier = field(init=False)  # the steps' own, which has run the model already
@@ -83,17 +78,18 @@ class Build:
         cfg, target = self.cfg, upstream.installed_target()
         assert target is not None
         goal = Goal(target, fpga_of_configuration(cfg), cfg.target_fps, cfg.synth_clk_period_ns)
-        name = source_name(self.model) or self.model_path.name
-        self._outcome = outcome = Outcome(name, outline(self.model, target), goal, self.folder.as_typed, notes)
+        self._outcome = outcome = Outcome(
+            self.source.name, outline(self.source.model, target), goal, self.folder.as_typed, notes
+        )
         self._needs_vivado = needs_vivado(cfg)
         products = files.PRODUCTS if self._needs_vivado else ()
         with self.folder.writing((*files.RESULTS, *products)), keep_journal(self.request.samples) as journal:
             self._verifier = journal.verifier
-            outcome.step_verifications = journal.verifications
+            outcome.evidence = Evidence(self.source.changes.assumptions, journal.verifications)
             try:
                 self._run_finn()
                 outcome.products = self._products()
-            except _Stop as stop:
+            except BuildFailure as stop:
                 outcome.failure = str(stop)
             for message in (message for message in journal.messages if message.topic is Topic.OTHER):
                 (outcome.warnings if message.is_warning else outcome.notes).append(message.text)
@@ -116,12 +112,12 @@ class Build:
             status, self._error = 1, self._error or ("FINN's builder", error)
         if self._error is not None:
             step, raised = self._error
-            if isinstance(raised, (_Stop, KeyboardInterrupt, InternalError, MemoryError)):
+            if isinstance(raised, (BuildFailure, KeyboardInterrupt, InternalError, MemoryError)):
                 raise raised
             cause = f"{step} failed with {type(raised).__name__}: {raised}"
-            raise _Stop(f"{cause}\nFINN's traceback, if any, is in {build_folder.CONSOLE_LOG}.")
+            raise BuildFailure(f"{cause}\nFINN's traceback, if any, is in {build_folder.CONSOLE_LOG}.")
         if status != 0:
-            raise _Stop(f"FINN's builder failed outside of its steps:\n{self._last_complaint()}")
+            raise BuildFailure(f"FINN's builder failed outside of its steps:\n{self._last_complaint()}")
 
     def _watched(self, step: Step) -> Step:
         name = step.__name__
@@ -157,11 +153,11 @@ class Build:
         """Take what has become hardware into the report, and stop if that is too little."""
         self._outcome.forecast = found = forecast_of_built(self._outcome.forecast, model)
         if found.blocking:
-            raise _Stop("No single hardware partition is possible.")
+            raise BuildFailure("No single hardware partition is possible.")
         if not any(part.layers for part in found.parts):
-            raise _Stop(found.headline)
+            raise BuildFailure(found.headline)
         if self.request.strict and found.host_layers:
-            raise _Stop(f"--strict allows no layer on the host. {found.headline}")
+            raise BuildFailure(f"--strict allows no layer on the host. {found.headline}")
 
     def _report(self) -> None:
         """Read the estimates and the streams of the folded design, and hold it to the user's model."""
@@ -174,29 +170,13 @@ class Build:
         outcome.hardware = read_hardware(folder, self._folded, outcome.forecast, outcome.goal)
         self.progress("Verifying against your model")
         built = load_step(folder)
-        outcome.verification = self._verifier.verify(self.model, built)
-        if self.request.approximate:
-            outcome.is_approximate = bool(json.loads((folder / build_folder.APPROXIMATION).read_bytes())["layers"])
-        if outcome.verification.problems and not outcome.is_approximate:
-            raise _Stop("The hardware does not compute what your model does.")
-        self._write_host(outcome.hardware.program, built)
+        checks.check_on_made_samples(outcome.evidence, self.source, built, self._verifier, self.request, folder)
+        if self.request.inputs is not None:
+            self.progress("Running your data through your model and the hardware")
+            checks.check_on_data(outcome.evidence, self.source, built, self.request)
+        checks.write_and_check_host(outcome, outcome.hardware.program, built, folder)
         if self._needs_vivado:  # the user can read the page during the hours to come
             self._write_page()
-
-    def _write_host(self, program: HostProgram, built: ModelWrapper) -> None:
-        """Write host.py and run it, as the last verification. A wrong one does not stay."""
-        outcome, folder = self._outcome, self.folder.path
-        for name, data in host_files(program).items():
-            write_atomically(folder / name, data)
-        if program.obstacle is not None:
-            outcome.warnings.append(f"there is no {build_folder.HOST_CODE}, since {program.obstacle}")
-            return
-        outcome.host_verification = report = verify_host(folder, program, built)
-        if report.problems:
-            (folder / build_folder.HOST_CODE).unlink()
-            raise _Stop(f"{report.problems[0]}. That is a bug in qonnx_ext; please report it.")
-        if report.unverified:
-            outcome.warnings.append(f"{build_folder.HOST_CODE} is not verified: {report.unverified}")
 
     def _deploy_host(self) -> None:
         """Put host.py beside the driver, if FINN has made a deployment package."""

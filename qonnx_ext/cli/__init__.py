@@ -143,6 +143,9 @@ def _parser() -> argparse.ArgumentParser:
             help=f"quantize an input, as {spellings.INPUT_QUANT}: UINT8:1/255 is 8-bit pixels over 255; "
             "may be repeated",
         )
+        sub.add_argument(
+            "--weight-quant", metavar="TYPE", help="round the float weights that are left to this type, as INT8"
+        )
     for sub in (convert, explain):
         sub.add_argument(
             "--target", choices=TARGETS, help="the FINN to plan for (default: the installed one, else finn-plus)"
@@ -151,9 +154,11 @@ def _parser() -> argparse.ArgumentParser:
 
     verify.add_argument("before", metavar="A", help="the reference model")
     verify.add_argument("after", metavar="B", help="the model to check, or the output folder of a FINN build")
-    verify.add_argument(
-        "--inputs", metavar="FILE", help="an .npy or .npz file of one or many samples (default: made ones)"
-    )
+    for sub in (verify, build):
+        sub.add_argument(
+            "--inputs", metavar="FILE", help="your own samples as .npy or .npz, which may hold the labels too"
+        )
+        sub.add_argument("--labels", metavar="FILE", help="their classes or one-hot labels, for the accuracy")
     verify.add_argument(
         "--samples", metavar="N", type=_positive, help="how many to run (default: 4 to 256, by model size)"
     )
@@ -191,6 +196,9 @@ def _add_build_options(build: argparse.ArgumentParser) -> None:
         "--approximate", action="store_true", help="allow quantizers to be off by one step where that saves memory"
     )
     build.add_argument(
-        "--samples", metavar="N", type=_positive, help="how many to verify on (default: 2 to 32, by model size)"
+        "--samples",
+        metavar="N",
+        type=_positive,
+        help="how many made samples to verify on (default: 2 to 32, by model size)",
     )
     build.add_argument("--strict", action="store_true", help="fail if any layer stays on the host")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,11 +12,12 @@ from pathlib import Path
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext import pipelines, verification
-from qonnx_ext.building.preparation import at_input_shape, drop_constant_outputs, prepare, with_input_quantizers
+from qonnx_ext.building.preparation import Changes, drop_constant_outputs, prepare, source_in_folder
 from qonnx_ext.cli.terminal import say
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.placeholders import put_placeholders
+from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import load_model, output_path, save_model, write_atomically
 from qonnx_ext.graph.names import give_readable_names
@@ -31,12 +33,13 @@ from qonnx_ext.targets import FINN_PLUS, TARGETS, Options
 def cleanup(arguments: Namespace) -> int:
     target, reference = output_path(arguments.model, arguments.output, "clean"), _reference(arguments)
     result = pipelines.rewrite(reference, pipelines.clean)
-    return _deliver(arguments, reference, result, target, [f"{len(result.graph.node)} nodes"])
+    return _deliver(arguments, reference, result, target, [f"{len(result.graph.node)} nodes"], [])
 
 
 def convert(arguments: Namespace) -> int:
     target, reference = output_path(arguments.model, arguments.output, "finn"), _reference(arguments)
-    reference = with_input_quantizers(reference, arguments.input_quant)
+    changes = Changes.of(arguments)
+    reference = changes.quantized(reference)
     summary: list[str] = []
     if not arguments.keep_output:
         reference = pipelines.rewrite(reference, pipelines.infer_static_shapes)
@@ -48,25 +51,49 @@ def convert(arguments: Namespace) -> int:
         passes.append(pipelines.streamline)
     result = pipelines.rewrite(reference, *passes)
     summary += summarize(result, _options(arguments), not arguments.no_streamline)
-    return _deliver(arguments, reference, result, target, summary)
+    return _deliver(arguments, reference, result, target, summary, _assumed(changes))
 
 
 def verify(arguments: Namespace) -> int:
     if arguments.save_failing:
-        for given in filter(None, (arguments.before, arguments.after, arguments.inputs)):
+        for given in filter(None, (arguments.before, arguments.after, arguments.inputs, arguments.labels)):
             output_path(given, arguments.save_failing, "failing", ".npz")
-    options = {"seed": arguments.seed, "samples": arguments.samples}
+    reference, remarks = _as_it_was_built(load_model(arguments.before), arguments)
+    options = {"labels": arguments.labels, "seed": arguments.seed, "samples": arguments.samples}
     with put_placeholders():
-        report = verification.verify(arguments.before, arguments.after, arguments.inputs, **options)
+        report = verification.verify(reference, arguments.after, arguments.inputs, **options)
+    report.warnings += remarks if arguments.inputs is None or report.problems else []
     say(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     if arguments.save_failing and report.failing_input is not None:
         report.save_failing_input(arguments.save_failing)
     return int(not report)
 
 
+def _as_it_was_built(model: ModelWrapper, arguments: Namespace) -> tuple[ModelWrapper, list[str]]:
+    """Give the reference for a build folder, and remarks on the build's options.
+
+    The user's data goes through the file as it is. Made samples could not tell what an option costs, so for them the
+    model is changed as it was for the build.
+    """
+    built = Path(arguments.after, build_folder.MODEL)
+    if not os.path.isfile(built):  # noqa: PTH113, Path.is_file may raise
+        return model, []
+    changes = source_in_folder(built).changes
+    if arguments.inputs is not None:
+        return changes.shaped(model), [f"the build was made with {option}" for option in changes.assumptions]
+    return changes.quantized(changes.shaped(model)), _assumed(changes)
+
+
+def _assumed(changes: Changes) -> list[str]:
+    return [
+        f"that is behind {option}, which assumes that {why}; `qonnx-ext verify --inputs` measures its effect"
+        for option, why in changes.assumptions.items()
+    ]
+
+
 def explain(arguments: Namespace) -> int:
-    model = at_input_shape(load_model(arguments.model), arguments.input_shape)
-    model, name = with_input_quantizers(model, arguments.input_quant), Path(arguments.model).name
+    changes, name = Changes.of(arguments), Path(arguments.model).name
+    model = changes.quantized(changes.shaped(load_model(arguments.model)))
     with collector_paused():
         found = forecast(model, prepare, max_bits=arguments.max_bits, options=_options(arguments))
     if arguments.svg is not None:
@@ -99,7 +126,12 @@ def _reference(arguments: Namespace) -> ModelWrapper:
 
 
 def _deliver(
-    arguments: Namespace, reference: ModelWrapper, result: ModelWrapper, target: Path, summary: list[str]
+    arguments: Namespace,
+    reference: ModelWrapper,
+    result: ModelWrapper,
+    target: Path,
+    summary: list[str],
+    assumed: list[str],
 ) -> int:
     verdict = "not verified"
     if not arguments.no_verify:
@@ -109,6 +141,7 @@ def _deliver(
         if not report:
             say(f"qonnx-ext: nothing is written, since the result is {report}", sys.stderr)
             return 1
+        report.warnings += assumed
         verdict = f"verified: {report}"
     give_readable_names(result.graph)
     save_model(result, target)

@@ -4,6 +4,7 @@ MODEL = "model.onnx"
 CONFIGURATION = "dataflow_build_config.json"
 
 # Ours
+ORIGINAL = "original.onnx"  # the user's model, where options have made MODEL compute something else
 PAGE = "report.html"
 CONSOLE_LOG = "console.log"
 HOST_CODE = "host.py"

@@ -18,10 +18,10 @@ from qonnx_ext.hardware.resources import Fit, usage_of
 from qonnx_ext.host.program import HostProgram, read_ports
 from qonnx_ext.host.routes import Route, routes_of
 from qonnx_ext.report.estimates import Estimates, estimate
+from qonnx_ext.report.evidence import Evidence
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
 from qonnx_ext.targets import Target
-from qonnx_ext.verification import Report
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,7 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     hardware: Hardware | None = None
     failure: str | None = None
-    step_verifications: dict[str, Report] = field(default_factory=dict)
-    verification: Report | None = None  # of the partitioned model against the user's
-    host_verification: Report | None = None  # of host.py against the partitioned model
-    is_approximate: bool = False  # whether it is meant to differ
+    evidence: Evidence = field(default_factory=Evidence)
     products: list[str] = field(default_factory=list)  # the subfolders that Vivado's steps have filled
 
     @property
@@ -118,34 +115,6 @@ class Outcome:
             return None
         return self.hardware.estimates.fps >= self.goal.fps
 
-    @property
-    def is_right(self) -> bool | None:
-        """Whether the hardware computes what the user's file does. None if that is unknown or was not asked for."""
-        if self.verification is None or self.verification.unverified or self.is_approximate:
-            return None
-        return bool(self.verification)
-
-    @property
-    def verdict(self) -> list[str]:
-        """The result of the last verification in a line, and then its details."""
-        report = self.verification
-        if report is None:
-            return ["not run"]
-        if not self.is_approximate or report.output_error is None:
-            return _lines_of(report)
-        agreement = "" if report.top1_agreement is None else f", top-1 agreement {report.top1_agreement:.1%}"
-        return ["approximate, as asked for", f"output error {report.output_error:.2g} (relative RMS){agreement}"]
-
-    @property
-    def comparisons(self) -> dict[str, list[str]]:
-        """The result of each verification, by what it compared."""
-        results = {f"{step} against its input": _lines_of(report) for step, report in self.step_verifications.items()}
-        if self.verification is not None:
-            results["the hardware and the host's nodes against your model"] = self.verdict
-        if self.host_verification is not None:
-            results["host.py around the hardware's layers"] = _lines_of(self.host_verification)
-        return results
-
     def to_dict(self) -> dict[str, Any]:
         """Give the JSON of a build. What a failed build has not reached is None."""
         assert self.goal is not None
@@ -163,15 +132,8 @@ class Outcome:
             "fit": self.fit.word,
             "fit_reason": self.fit.why or None,
             **(self.hardware.to_dict() if self.hardware else dict.fromkeys(("estimates", "host", "inputs", "outputs"))),
-            "approximate": self.is_approximate,
-            "verification": None if self.verification is None else self.verification.to_dict(),
-            "host_verification": None if self.host_verification is None else self.host_verification.to_dict(),
-            "step_verifications": {step: report.to_dict() for step, report in self.step_verifications.items()},
+            **self.evidence.to_dict(),
             "warnings": self.warnings,
             "notes": self.notes,
             "explanation": self.forecast.to_dict(),
         }
-
-
-def _lines_of(report: Report) -> list[str]:
-    return [line.strip() for line in str(report).splitlines()]

@@ -14,8 +14,8 @@ from qonnx_ext.report import wording
 from qonnx_ext.report.estimates import Estimates
 from qonnx_ext.report.outcome import Goal, Hardware, Outcome
 
-MAX_LINES = 51  # with the lines of progress before it, under 60
-_WIDTH, _NAMES_SHOWN, _MAX_ENTRY_LINES = 110, 3, 10
+MAX_LINES = 50  # with the lines of progress before it, under 60
+_WIDTH, _NAMES_SHOWN, _DETAILS_SHOWN, _MAX_ENTRY_LINES = 110, 3, 6, 10
 
 
 @dataclass
@@ -91,7 +91,7 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
             amounts.append(f"{name} {used:,} of {total}{share}")
     slowest, latency = estimates.slowest, wording.duration(estimates.latency_ns)
     aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}" if goal.fps else ""
-    verdict, *details = outcome.verdict
+    verdict, *details = outcome.evidence.verdict
     lines = [
         *_labelled("Fits:", outcome.fit_text),
         f"          {', '.join(amounts)}",
@@ -99,7 +99,7 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
         f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency {latency}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
         f"Verified: {verdict}",
-        *(f"          {detail}" for detail in details[:_NAMES_SHOWN]),
+        *(f"          {detail}" for detail in details[:_DETAILS_SHOWN]),
         *textwrap.wrap(estimates.caveat, _WIDTH),
     ]
     return _Section(lines, [])

@@ -114,7 +114,9 @@ def test_an_approximation_is_never_called_equivalent(build):
     sums = g.op("MatMul", g.quant(g.input(1, 64), 0.02, bits=8), g.weights(64, 64, scale=0.011, bits=8))
     model = g.model(g.dense(g.act(g.batchnorm(sums), 0.03, bits=8), 2))
     status, printed = build(model, "--approximate")
-    assert status == 0 and "Verified: approximate" in printed and "output error" in printed
+    assert (
+        status == 0 and "Verified: approximate" in printed and "agreement" not in printed and "output error" in printed
+    )
     assert printed.endswith("--approximate --to bitfile\n")
 
 
