@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -174,8 +174,7 @@ def _simulate(
             raise ModelError(f"the installed FINN cannot take this design: {type(error).__name__}: {error}") from error
         layers = simulate_layers(design, streams, tools, progress)
     hlslib = None if tools.hlslib == STAND_IN else str(tools.hlslib)
-    report = SimulationReport(name, hlslib, len(samples), layers, notes=build.notes)
-    _advise(report)
+    report = SimulationReport(name, hlslib, len(samples), layers, notes=[*build.notes, *_advice(layers, tools)])
     for layer, fault in layers.wrong.items():
         report.first_wrong_layer, report.problems = layer, [f"The first layer that differs is {layer}: it {fault}."]
         return report
@@ -225,9 +224,12 @@ def _explain_difference(
         report.problems.insert(0, f"The first layer that differs is {verdict.divergence}.")
 
 
-def _advise(report: SimulationReport) -> None:
-    failed = {reason.partition(" fails")[0] for reason in report.layers.not_run.values()}
-    if "verilator" in failed:
-        report.notes.append(f"an old verilator cannot read all of FINN's Verilog; get a new one by {GET_VERILATOR}")
-    if "g++" in failed and report.hlslib is not None:
-        report.notes.append("finn-hlslib may need more of Vitis's headers; an empty FINN_HLSLIB takes our stand-in")
+def _advice(layers: Simulation, tools: Tools) -> Iterator[str]:
+    """Tell what may let the layers run that did not compile."""
+    causes = [reason.partition("\n")[0] for reason in layers.not_run.values()]
+    if any("DSPFP32" in cause for cause in causes):
+        yield "only Vivado has a model of the DSPFP32; a layer with the preferred_impl_style 'hls' needs none"
+    elif any(cause.startswith(tools.verilator.name) for cause in causes):
+        yield f"an old verilator cannot read all of FINN's Verilog; get a new one by {GET_VERILATOR}"
+    if tools.hlslib != STAND_IN and any(cause.startswith(tools.compiler.name) for cause in causes):
+        yield "finn-hlslib may need more of Vitis's headers; an empty FINN_HLSLIB takes our stand-in"

@@ -34,6 +34,9 @@ _RESPELLINGS = [
     # add_multi.sv: a constant function inside a generate block, and side effects in its loop conditions
     (r"(uwire \[SUM_WIDTH-1:0\]  sum0;.*?)(typedef int unsigned  leaf_load_t.*?endfunction : \w+)", r"\2\n\1"),
     (r"for\(int unsigned  i = +(\S+); i-- > +(\S+);\)", r"for(int i = \1 - 1; i >= int'(\2); i--)"),
+    # the float layers: shortreal
+    (r"\$bitstoshortreal", "float32_pkg::from_bits"),
+    (r"\$shortrealtobits", "float32_pkg::to_bits"),
     # inner_shuffle.sv: casts between packed and unpacked arrays
     (r"packed_rotidx_vec_t'\(RdPat\)", "rd_packed"),
     (r"(rotidx_vec_t RdPat = RD_INIT_PAT;)", r"\1 packed_rotidx_vec_t rd_packed; assign rd_packed = {>>{RdPat}};"),
@@ -113,7 +116,7 @@ class RtlCompiler:
     def compile_sources(self, sources: dict[str, str]) -> Path:
         """Make a program that clocks the `module bench(input clk)` in these texts, which go by file name."""
         files = {name: _for_verilator(text) for name, text in sources.items()}
-        files["rtl_main.cpp"] = (_BENCH / "rtl_main.cpp").read_text()
+        files |= {name: (_BENCH / name).read_text() for name in ("float32_pkg.sv", "rtl_main.cpp")}
         return _cached(self._folder, files, self._prepare, self._build)
 
     def _prepare(self) -> None:
