@@ -36,7 +36,7 @@ class StackedProgram(Program):
         """`frames` is how many of its frames make up one sample of the model that it is held against."""
         vars(self).update(vars(program))
         self.frames = frames
-        self._kernels = {node: _StackedKernel(program, node) for node in program.nodes}
+        self._kernels = {node: _StackedKernel(program, node, self._kernels[node]) for node in program.nodes}
         self._work_of = {}
 
     def frames_of(self, sample: Sample) -> Sample:
@@ -75,10 +75,10 @@ class StackedProgram(Program):
 class _StackedKernel:
     """Runs a node on a stack of frames: in one call where that has proved to give the same, else frame by frame."""
 
-    def __init__(self, program: Program, node: ir.Node) -> None:
+    def __init__(self, program: Program, node: ir.Node, for_one: Kernel) -> None:
         self._program, self._node = program, node
         self._is_stacked = [value in program.varying for value in program.reads[node]]
-        self._for_one = kernel_for(node)
+        self._for_one = for_one
         self._for_many: Kernel | None = kernel_for(node, any_batch=True)
         self._proven_shapes: list[Shape] | None = None  # of one frame's results, once one call is trusted
         if role_of(node) in _RESHAPES and not any(self._is_stacked[1:]):
