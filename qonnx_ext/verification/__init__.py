@@ -70,7 +70,10 @@ def verify(
         return compare(reference, load_model(after), settings)
 
     def check(model: ModelWrapper, final: Report | None) -> Report:
-        """Give all of the user's data to the hardware. Earlier steps get a sample that it fails, or the first ones."""
+        """Give all of the user's data to the hardware.
+
+        Earlier steps get a sample that it fails, or the first ones.
+        """
         if final is None or inputs is None:
             return compare(reference, model, settings)
         limit = None if final.failing_input else min(samples or _SAMPLES_FOR_EARLIER_STEPS, _SAMPLES_FOR_EARLIER_STEPS)

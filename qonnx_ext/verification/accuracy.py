@@ -18,7 +18,10 @@ from qonnx_ext.verification.verdict import Accuracy, Report
 
 @dataclass(frozen=True)
 class Classifier:
-    """How one of a model's outputs tells classes. Each decision is a row of `width` numbers in it."""
+    """How one of a model's outputs tells classes.
+
+    Each decision is a row of `width` numbers in it.
+    """
 
     output: int  # its position
     decisions: int  # in one run
@@ -35,7 +38,10 @@ class Classifier:
 
 
 def find_classifier(trace: Trace, for_labels: bool) -> Classifier | None:
-    """Find the one output that tells classes. Without labels, only a lone row of scores or classes is taken for one."""
+    """Find the one output that tells classes.
+
+    Without labels, only a lone row of scores or classes is taken for one.
+    """
     outputs = [(index, value) for index, value in enumerate(trace.program.outputs) if value in trace.program.varying]
     if len(outputs) > 1 and not for_labels:
         return None

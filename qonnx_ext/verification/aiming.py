@@ -50,7 +50,8 @@ class Aim:
 def as_input(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Convert numbers to the nearest that an input of this type can hold."""
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    highest = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max  # float64 rounds 2^63 - 1 up
+    # float64 rounds 2^63 - 1 up.
+    highest = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max
     clipped = np.clip(data, limits.min, highest)
     return np.asarray(clipped if dtype.kind == "f" else np.rint(clipped), dtype)
 
@@ -84,7 +85,10 @@ class Aimer:
         return aims or [self._normalizing(self._program.nodes, None)[0]]
 
     def _trace(self, data: np.ndarray) -> Trace:
-        """Begin a run whose tensors are computed on demand. Datatypes are not checked, since a probe need not fit."""
+        """Begin a run whose tensors are computed on demand.
+
+        Datatypes are not checked, since a probe need not fit.
+        """
         inputs = self._blanks | {self._value: as_input(data, self._blanks[self._value].dtype)}
         return Trace(self._program, self._program.frames_of(list(inputs.values())), check=False)
 
@@ -155,14 +159,18 @@ class Aimer:
         width = last - first
         typical = np.median(width[width > 0]) if width.any() else 1
         spread = 2 ** np.trunc(np.log2(np.where(width > 0, width / typical, 1)))
-        # Zero is kept where it serves. Any other centre is a round number, so that round samples still meet ties.
+        # Zero is kept where it serves. Any other centre is a round number, so that round samples
+        # still meet ties.
         is_near_zero = (first - width / 2 <= 0) & (last + width / 2 >= 0)
         grid = 2 ** np.floor(np.log2(np.where(width > 0, width / 8, 2.0**-20)))
         centre = np.where(is_near_zero, 0, np.rint((first + last) / 2 / grid) * grid)
         return Aim(centre, spread, is_reached, is_positive), (first, last)
 
     def _levels_by_element(self, tensor: ir.Value) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
-        """Make a function from an input to the level that each of its elements decides. Also tell which decide any."""
+        """Make a function from an input to the level that each of its elements decides.
+
+        Also tell which decide any.
+        """
         origins = self._origins[tensor].reshape(-1).astype(np.intp)
         decided = np.full(1 + math.prod(self._shape), -1)
         decided[origins] = np.arange(origins.size)
@@ -183,7 +191,8 @@ class Aimer:
         offset = result(aim.centre)
         if np.square(offset).sum() <= _FAR_OFF**2 * offset.size:
             return
-        # Each feature has a mean of its own. In a large input, each channel has: that is its shortest axis.
+        # Each feature has a mean of its own. In a large input, each channel has: that is its
+        # shortest axis.
         groups = self._shape
         if math.prod(groups) > _MOST_UNKNOWNS:
             channels = min(size for size in groups if size > 1)
@@ -195,7 +204,10 @@ class Aimer:
         aim.centre = aim.centre + stride * strides.reshape(groups)
 
     def _spread_over(self, aim: Aim, quantized: ir.Value, steps: _Steps) -> bool:
-        """Fit the spread to each element's own steps. Return False if there are too few or too many to go by."""
+        """Fit the spread to each element's own steps.
+
+        Return False if there are too few or too many to go by.
+        """
         if quantized not in self._origins:
             return False
         (first, last), (levels, _) = steps, self._levels_by_element(quantized)
@@ -231,7 +243,8 @@ class Aimer:
 
 def _outermost_steps(levels: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...]) -> list[np.ndarray]:
     """Find each element's lowest and highest value at which its level changes, or 0 if it never does."""
-    first, last = np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)  # the scanned value just past each
+    # These index the scanned value just past each element's first step, and past its last.
+    first, last = np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)
     previous = levels(np.full(shape, _SCANNED[0]))
     for index, probe in enumerate(_SCANNED[1:], start=1):
         current = levels(np.full(shape, probe))

@@ -74,7 +74,10 @@ class Comparison:
         return Run(before, after, Noise(before, self._partners), Noise(after, self.pairings))
 
     def finish(self, runs: Sequence[Run]) -> None:
-        """Run the second model and compare. The first call pairs the tensors, so it should get several runs."""
+        """Run the second model and compare.
+
+        The first call pairs the tensors, so it should get several runs.
+        """
         befores, afters = [run.before for run in runs], [run.after for run in runs]
         for node in self.after.nodes if runs else ():
             with blaming_second_model():

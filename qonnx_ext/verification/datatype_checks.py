@@ -14,7 +14,8 @@ from qonnx_ext.graph.values import attribute, datatype_of, input_of, inputs_of
 from qonnx_ext.verification.kernels.common import DiscreteType, discrete_type
 from qonnx_ext.verification.roles import MOVEMENTS, describe_tensor, has_fused_thresholds, layer_name, role_of
 
-_ROUNDED_BY_QONNX = 0.01  # its executor rounds an integer-annotated tensor that is off by no more than this
+# qonnx's executor rounds an integer-annotated tensor that is off by no more than this.
+_ROUNDED_BY_QONNX = 0.01
 # The attributes in which FINN's layers state the datatypes of their ports.
 _OF_FIRST_INPUT = (
     *("inputDataType", "InputDataType", "inputDataType0", "InputType", "input_data_type", "lhs_dtype"),
@@ -36,7 +37,8 @@ class DatatypeChecks:
             for value, datatype in annotated.items()
             if datatype and not _is_checked_upstream(value, datatype)
         }
-        # For each tensor: the datatypes that layers give it, each with a layer and the name of its attribute.
+        # For each tensor: the datatypes that layers give it, each with a layer and the name of its
+        # attribute.
         self._ports: dict[ir.Value, dict[DiscreteType, tuple[ir.Node, str]]] = defaultdict(dict)
         for node in filter(layer_name, nodes):
             for value, name, datatype_name in _port_types(node):

@@ -46,7 +46,10 @@ def frames_in_a_batch(before: Program, after: Program) -> int:
 
 
 def unlike_outputs(before: Trace, after: Trace) -> list[str]:
-    """Describe the outputs whose type or shape differs in a run. What the files declare may be stale."""
+    """Describe the outputs whose type or shape differs in a run.
+
+    What the files declare may be stale.
+    """
     faults = []
     for reference, output in zip(before.program.outputs, after.program.outputs):
         wanted = before[reference]
@@ -100,7 +103,10 @@ def _false_shapes(program: Program) -> list[str]:
 
 
 def _mixed_floats(program: Program) -> list[str]:
-    """Name the nodes that combine float16 with float32. ONNX forbids that, but here all is run in float32."""
+    """Name the nodes that combine float16 with float32.
+
+    ONNX forbids that, but here all is run in float32.
+    """
     arithmetic = (node for node in program.nodes if is_op(node, *ARITHMETIC, *WEIGHTED_SUMS))
     both = {ir.DataType.FLOAT16, ir.DataType.FLOAT}
     mixing = (node for node in arithmetic if both <= {value.dtype for value in program.reads[node]})

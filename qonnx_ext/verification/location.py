@@ -29,7 +29,8 @@ def locate(comparison: Comparison, failed: Run, other_runs: Sequence[Run]) -> Di
     right = {value for value, pairing in pairings.items() if not pairing.is_shuffled} - {first_wrong}
     since_right = after.upstream([first_wrong], stop=right)
 
-    # The tensors at the same place in the first model, any of which a suspect may be meant to equal.
+    # The tensors at the same place in the first model, any of which a suspect may be meant to
+    # equal.
     if first_wrong in wrong_levels:
         partner = pairings[first_wrong].partner.value
     else:
@@ -56,7 +57,8 @@ def locate(comparison: Comparison, failed: Run, other_runs: Sequence[Run]) -> Di
         if role_of(node) in WEIGHTED_SUMS:
             found = None if output in after.quantized else _unexplained_by_scaling(runs, output, counterparts)
             if found and found.share > 0.9 and _is_summand(output, after.varying):
-                found = None  # a part of a layer that was split by branch resembles nothing in the first model
+                # A part of a layer that was split by branch resembles nothing in the first model.
+                found = None
         elif found is None and role_of(node) in ("Mul", "Div") and len(runs) > 1:
             found = _closest(runs[:2], output, counterparts)
         is_in_order = output in right or (output is first_wrong and output in pairings)

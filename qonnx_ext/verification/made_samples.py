@@ -112,7 +112,8 @@ def _rows_indexed(program: Program, value: ir.Value) -> int | None:
     sizes, pending, seen = [], [value], {value}
     while pending:
         for reader, position in pending.pop().uses():
-            indices = 0 if layer_name(reader) else 1  # FINN's Lookup has its operands the other way round
+            # FINN's Lookup has its operands the other way round.
+            indices = 0 if layer_name(reader) else 1
             if role_of(reader) in ("Gather", "GatherElements") and position == indices:
                 table = reader.inputs[1 - indices]
                 shape = program.constants[table].shape if table in program.constants else table and static_shape(table)

@@ -129,7 +129,8 @@ class Noise:
         if depth <= _MEASURED_PAST or not self._is_continuous(node, noise):
             bounds = [bound + error for bound, error in zip(self._carried(node, noise), errors)]
             return [_Estimate(self._without_nan(value, bound), depth) for value, bound in zip(outputs, bounds)]
-        # For the other operators, the carried bound is one number for the whole tensor, and slow to get.
+        # For the other operators, the carried bound is one number for the whole tensor, and slow to
+        # get.
         is_known = role in _SIMPLE or role in WEIGHTED_SUMS
         carried = self._carried(node, noise) if is_known else [_UNBOUNDED] * len(outputs)
         estimates = []
@@ -147,13 +148,17 @@ class Noise:
         estimate, jumping = _Estimate(jump + rounding_errors.of_dequantizing(tensor, output)), np.count_nonzero(jump)
         if jumping:
             estimate.depth = max(found.depth for found in inputs)
-        # Through many of these, the values in reach would snowball. Once there are plenty, they are measured.
+        # Through many of these, the values in reach would snowball. Once there are plenty, they are
+        # measured.
         if jumping > max(_PLENTY, output.size / _PLENTY) and estimate.depth > _MEASURED_PAST:
             estimate.perturbed = self._perturbed_runs(tensor.node, inputs, [NO_ERROR])[0]
         return estimate
 
     def _without_nan(self, value: ir.Value, bound: np.ndarray) -> np.ndarray:
-        """Make a bound that is NaN infinite. At an infinite value make it zero, since nothing excuses a difference."""
+        """Make a bound that is NaN infinite.
+
+        At an infinite value make it zero, since nothing excuses a difference.
+        """
         if np.isfinite(bound.max(initial=0)):
             return bound
         data = self.trace[value]
@@ -226,10 +231,14 @@ class Noise:
         return [np.max(np.broadcast_arrays(*bounds), axis=0) for bounds in zip(*trials)]
 
     def _through_layer(self, node: ir.Node, noise: Sequence[np.ndarray]) -> np.ndarray:
-        """Carry noise through weighted sums. Errors of different elements are independent, so their squares add."""
+        """Carry noise through weighted sums.
+
+        Errors of different elements are independent, so their squares add.
+        """
         operands, total = self.trace.operands(node), NO_ERROR
         for position, bound in enumerate(noise[:2]):
-            if (bound > EPSILON * np.abs(operands[position])).any():  # one last rounding is in the layer's own error
+            # One last rounding is in the layer's own error.
+            if (bound > EPSILON * np.abs(operands[position])).any():
                 squares = [np.square(data) for data in operands[:2]]
                 squares[position] = np.square(bound / bound.max())
                 sums = rounding_errors.layer_magnitudes(self._program, node, operands, squares)
@@ -257,7 +266,10 @@ def _change(result: np.ndarray, output: np.ndarray) -> np.ndarray:
 
 
 def _deviation(perturbed: Sequence[np.ndarray], output: np.ndarray) -> np.ndarray:
-    """Compute each element's RMS deviation. So few runs may agree by chance, so the tensor's mean is the least."""
+    """Compute each element's RMS deviation.
+
+    So few runs may agree by chance, so the tensor's mean is the least.
+    """
     variance = np.mean([np.square(_change(data, output), dtype=np.float64) for data in perturbed], axis=0)
     return np.sqrt(np.maximum(variance, variance.mean() if variance.size else 0)).astype(np.float32)
 

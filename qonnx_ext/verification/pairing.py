@@ -1,4 +1,7 @@
-"""Pairs the quantized tensors of two models. They are recognised by their levels, so names do not matter."""
+"""Pairs the quantized tensors of two models.
+
+They are recognised by their levels, so names do not matter.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,8 @@ _VALUES_PER_CHANNEL = 512
 _TELLING_VALUES = 4  # off a channel's usual level; with fewer, another channel may match by chance
 _MOST_DISAGREEMENT = 0.5
 _LOOSE = 0.01  # a pairing that disagrees more may have the wrong partner
-# Thresholds may have been moved in front of these, or split into parts that these put together again.
+# Thresholds may have been moved in front of these, or split into parts that these put together
+# again.
 _PASSING_LEVELS_ON = MOVEMENTS | {"Concat", "Pad", "MaxPool", "Im2Col", "Add", "Sub"}
 
 
@@ -64,7 +68,8 @@ class PairFinder:
 
     def __init__(self, before: Program, after: Program) -> None:
         self._before, self._after = before, after
-        # In the first model: the quantized tensors that come next after an input or a quantized tensor.
+        # In the first model: the quantized tensors that come next after an input or a quantized
+        # tensor.
         self._followers: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         nearest = {value: [value] for value in before.inputs}
         for node in before.nodes:
@@ -78,11 +83,16 @@ class PairFinder:
         self._nearest_partners = {own: [partner] for own, partner in zip(after.inputs, before.inputs)}
         self._first_pairing_of: dict[ir.Value, Pairing] = {}  # by partner
         self._unpaired: set[ir.Value] = set()
-        self._loose_sources: dict[ir.Value, dict[ir.Value, Pairing]] = {}  # the loose fits whose levels a tensor holds
-        self.refuted: list[ir.Value] = []  # the tensors whose pairing the last visit has shown to be wrong
+        # The loose fits whose levels a tensor holds.
+        self._loose_sources: dict[ir.Value, dict[ir.Value, Pairing]] = {}
+        # The tensors whose pairing the last visit has shown to be wrong.
+        self.refuted: list[ir.Value] = []
 
     def visit(self, node: ir.Node, before: Sequence[Trace], after: Sequence[Trace]) -> Pairing | None:
-        """Pair a node's output, if possible. Call it for each node of the second model, once that has run."""
+        """Pair a node's output, if possible.
+
+        Call it for each node of the second model, once that has run.
+        """
         program, value = self._after, node.outputs[0]
         nearest_partners = _merged(self._nearest_partners, program.reads[node])
         self._nearest_partners |= dict.fromkeys(program.writes[node], nearest_partners)
@@ -111,7 +121,8 @@ class PairFinder:
         return pairing
 
     def _pairing(self, target: _Observed, starts: list[ir.Value], before: Sequence[Trace]) -> Pairing | None:
-        # The search is breadth first, and goes past the next tensors, since redundant ones may be gone.
+        # The search is breadth first, and goes past the next tensors, since redundant ones may be
+        # gone.
         reached = dict.fromkeys(starts)
         queue = list(reached)
         for value in queue:
@@ -123,7 +134,8 @@ class PairFinder:
         candidates = [_Observed(self._before.quantized_tensors[value], before) for value in unused_first]
         pairing = _best_pairing(candidates, target)
         earlier = self._first_pairing_of.get(pairing.partner.value) if pairing else None
-        # A second tensor that fits the same partner worse is no copy of the first, but a requantization of it.
+        # A second tensor that fits the same partner worse is no copy of the first, but a
+        # requantization of it.
         return None if pairing and earlier and pairing.disagreement > 2 * earlier.disagreement + 1e-3 else pairing
 
 
@@ -163,7 +175,8 @@ def _best_pairing(candidates: Sequence[_Observed], target: _Observed) -> Pairing
                 best = make_pairing()
             if not disagreement:
                 return best
-    # Channels may change places only where nothing else fits. Otherwise two swapped ones would not be located.
+    # Channels may change places only where nothing else fits. Otherwise two swapped ones would not
+    # be located.
     may_reorder = best is None
     usable = (found for found in candidates if found.has_one_shape)
     by_channel = (pairing for found in usable for pairing in _by_channel(found, target, may_reorder))
@@ -205,7 +218,10 @@ def _as_a_whole(
 
 
 def _by_channel(candidate: _Observed, target: _Observed, may_reorder: bool) -> Iterator[Pairing]:
-    """Try a sign and an offset for each channel. The candidate may have more channels, as a Concat has."""
+    """Try a sign and an offset for each channel.
+
+    The candidate may have more channels, as a Concat has.
+    """
     for source_axis, axis in itertools.product(_channel_axes(candidate.shape), _channel_axes(target.shape)):
         source_channels, channels = candidate.shape[source_axis], target.shape[axis]
         pixels = math.prod(target.shape) // channels
@@ -228,7 +244,10 @@ def _by_channel(candidate: _Observed, target: _Observed, may_reorder: bool) -> I
 def _match_channels(
     levels: np.ndarray, wanted: np.ndarray, may_reorder: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    """Find for each row of `wanted` its row of `levels`, a gain and an offset. Also return the disagreement."""
+    """Find for each row of `wanted` its row of `levels`, a gain and an offset.
+
+    Also return the disagreement.
+    """
     channels = matches = np.arange(len(wanted))
     unusual = (wanted != _median(wanted)).sum(axis=1)
     correlation = _normalized(wanted) @ _normalized(levels).T
@@ -292,5 +311,8 @@ def _some_positions(size: int, count: int) -> np.ndarray:
 
 
 def _median(rows: np.ndarray) -> np.ndarray:
-    """Take the median along the last axis, which is kept. It is one of the values, however many there are."""
+    """Take the median along the last axis, which is kept.
+
+    It is one of the values, however many there are.
+    """
     return np.sort(rows, axis=-1)[..., rows.shape[-1] // 2, None]

@@ -62,7 +62,10 @@ class TensorCache(dict[ir.Value, Entry]):
 
 
 class Trace:
-    """The tensors of one model on one sample. Those that were dropped for room are computed again."""
+    """The tensors of one model on one sample.
+
+    Those that were dropped for room are computed again.
+    """
 
     def __init__(self, program: Program, sample: Sample, check: bool = True) -> None:
         self.program, self.sample, self._check = program, sample, check
@@ -109,7 +112,10 @@ class Program:
     frames = 1  # how many of its runs make up one of the other model, which may have a larger batch
 
     def __init__(self, model: ModelWrapper, shapes_like: Sequence[Shape | None] = ()) -> None:
-        """Prepare the model. Symbolic input dimensions come from `shapes_like`; a symbolic batch is 1 otherwise."""
+        """Prepare the model.
+
+        Symbolic input dimensions come from `shapes_like`; a symbolic batch is 1 otherwise.
+        """
         self._graph = graph = open_model(model).graph
         self.inputs = list(graph.inputs)
         for position, value in enumerate(self.inputs):
@@ -141,7 +147,8 @@ class Program:
 
         results = {node.outputs[0]: node for node in self.nodes if node.outputs[0] in self.varying}
         self._quantized_by_nodes = {value for value, node in results.items() if gives_levels(node, self.varying)}
-        # Sliding windows are many times as large as their image and quick to make, so no trace keeps them.
+        # Sliding windows are many times as large as their image and quick to make, so no trace
+        # keeps them.
         self.windows = {value for value, node in results.items() if role_of(node) == "Im2Col"} - set(graph.outputs)
         self._host_types = {
             value: value.dtype.numpy() if value.dtype and value.dtype != ir.DataType.FLOAT16 else np.float32
@@ -196,7 +203,10 @@ class Program:
         return results
 
     def results(self, node: ir.Node, operands: Sequence[np.ndarray], check: bool = True) -> dict[ir.Value, np.ndarray]:
-        """Compute a node's outputs as their readers get them. `check` holds them to their datatypes."""
+        """Compute a node's outputs as their readers get them.
+
+        `check` holds them to their datatypes.
+        """
         outputs, results = self.writes[node], {}
         is_first_run = outputs[0] not in self.shapes
         if is_first_run and not _is_surely_small(node, operands):
@@ -243,7 +253,10 @@ class Program:
                 self.shapes[value] = data.shape
 
     def _require_room(self, node: ir.Node, operands: Sequence[np.ndarray]) -> int:
-        """Refuse a result that is too large, before it is computed. Return its size, or 0 if that is unknown."""
+        """Refuse a result that is too large, before it is computed.
+
+        Return its size, or 0 if that is unknown.
+        """
         if node.domain or not operands or inner_nodes(node):
             return 0
         tensors = {value.name or "": data for value, data in zip(self.reads[node], operands)}

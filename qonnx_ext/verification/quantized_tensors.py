@@ -1,4 +1,7 @@
-"""Finds the tensors that a model rounds to levels. There noise either vanishes, or grows to a whole step."""
+"""Finds the tensors that a model rounds to levels.
+
+There noise either vanishes, or grows to a whole step.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ from qonnx_ext.verification.kernels.common import is_whole
 from qonnx_ext.verification.kernels.quantizer_nodes import aligned, linear_parameters, truncation_divisor
 from qonnx_ext.verification.roles import QUANTIZERS, ROUNDINGS, has_fused_thresholds, role_of
 
-# Where onnxruntime's QOperator nodes have their output scale, if not behind a single operand's three inputs.
+# Where onnxruntime's QOperator nodes have their output scale, if not behind a single operand's
+# three inputs.
 _OUTPUT_SCALES = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
     **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
@@ -90,7 +94,10 @@ def picked(parameter: np.ndarray, shape: Shape, positions: np.ndarray) -> np.nda
 
 
 def gives_levels(node: ir.Node, varying: Container[ir.Value]) -> bool:
-    """Tell whether the node's output is a quantized tensor. Of a quantizer of several nodes, the last one counts."""
+    """Tell whether the node's output is a quantized tensor.
+
+    Of a quantizer of several nodes, the last one counts.
+    """
     role = role_of(node)
     if role == "Sub":
         return _is_difference_of_thresholds(node)
@@ -106,7 +113,10 @@ def gives_levels(node: ir.Node, varying: Container[ir.Value]) -> bool:
 
 
 def output_scale_of(node: ir.Node) -> int | None:
-    """Find which input of a QOperator node is the scale of its integer result. Other nodes give None."""
+    """Find which input of a QOperator node is the scale of its integer result.
+
+    Other nodes give None.
+    """
     if not node.op_type.startswith(("QLinear", "QGemm")):
         return None
     position = _OUTPUT_SCALES.get(node.op_type, 3)

@@ -1,4 +1,7 @@
-"""Bounds how far one node's own float32 rounding may move its result. Exact arithmetic moves nothing."""
+"""Bounds how far one node's own float32 rounding may move its result.
+
+Exact arithmetic moves nothing.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,10 @@ _GLANCE = 256  # values that are enough to guess which power of two divides all 
 
 
 def of_node(trace: Trace, node: ir.Node, output: ir.Value, is_noisy: bool) -> np.ndarray:
-    """Bound the error that a node adds to an output. `is_noisy` tells whether the operands are themselves inexact."""
+    """Bound the error that a node adds to an output.
+
+    `is_noisy` tells whether the operands are themselves inexact.
+    """
     role = role_of(node)
     if role in SELECTIONS and role != "Cast":
         return NO_ERROR
@@ -68,7 +74,8 @@ def before_quantizing(tensor: QuantizedTensor, x: np.ndarray) -> np.ndarray:
     """Bound the error that a quantizer makes before it rounds, as a change of its input."""
     if tensor.step is None:  # a threshold past 2^24 is a rounded integer
         return of_large_integers(x) if role_of(tensor.node) == "MultiThreshold" else NO_ERROR
-    if role_of(tensor.node) == "Requant":  # a stream of any shape; hardware has arithmetic of its own, too
+    # A Requant reads a stream of any shape, and its hardware rounds in a way of its own.
+    if role_of(tensor.node) == "Requant":
         offset = np.abs(tensor.shift * tensor.step)
         return EPSILON * (np.abs(x).reshape(-1, offset.size) + offset).reshape(x.shape)
     error = EPSILON * (np.abs(x) + np.abs(tensor.shift * tensor.step))
@@ -88,7 +95,10 @@ def of_dequantizing(tensor: QuantizedTensor, output: np.ndarray) -> np.ndarray:
 def layer_magnitudes(
     program: Program, node: ir.Node, operands: Sequence[np.ndarray], changed: Sequence[np.ndarray]
 ) -> np.ndarray:
-    """Run a layer on `changed` operands, which are not negative. A bias that is left out there is zero."""
+    """Run a layer on `changed` operands, which are not negative.
+
+    A bias that is left out there is zero.
+    """
     sign = np.sign(attribute(node, "alpha", 1.0) * attribute(node, "beta", 1.0))
     biases = [sign * changed[2] if len(changed) > 2 else NO_ERROR for _ in operands[2:]]
     return np.abs(program.call(node, list(map(shaped_like, operands, [*changed[:2], *biases])))[0])
@@ -149,7 +159,8 @@ def _of_layer(trace: Trace, node: ir.Node, is_noisy: bool) -> np.ndarray:
         if all(_are_sums_exact(largest(magnitude), factors) for factors in sums):
             return NO_ERROR
     terms = x.shape[-1] if role_of(node) in ("MatMul", "Gemm", "MVAU") else weights.size // max(len(weights), 1)
-    # Where the products do not cancel, each partial sum is about as large as the whole, and each is rounded.
+    # Where the products do not cancel, each partial sum is about as large as the whole, and each is
+    # rounded.
     drift = np.abs(trace[node.outputs[0]]) + sum(map(largest, bias))
     return EPSILON * (2 * magnitude + 0.4 * math.sqrt(terms) * drift)
 

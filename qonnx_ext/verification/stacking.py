@@ -30,7 +30,10 @@ class UnstackableError(UnverifiableError):
 
 
 class StackedProgram(Program):
-    """A program that has run once, made to take stacks of frames. It shares all but its kernels with that one."""
+    """A program that has run once, made to take stacks of frames.
+
+    It shares all but its kernels with that one.
+    """
 
     def __init__(self, program: Program, frames: int = 1) -> None:
         """`frames` is how many of its frames make up one sample of the model that it is held against."""
@@ -40,7 +43,10 @@ class StackedProgram(Program):
         self._work_of = {}
 
     def frames_of(self, sample: Sample) -> Sample:
-        """Split the other model's sample, or a stack of them, into frames. An input without a batch is repeated."""
+        """Split the other model's sample, or a stack of them, into frames.
+
+        An input without a batch is repeated.
+        """
         arrays = super().frames_of(sample)
         stacks = [data.reshape(-1, *shape_of(value)) for data, value in zip(arrays, self.inputs)]
         count = max(map(len, stacks))
@@ -104,7 +110,10 @@ class _StackedKernel:
         return results
 
     def _frame(self, operands: Sequence[np.ndarray], index: int) -> list[np.ndarray]:
-        """Take one frame of each stacked operand. A random tensor has only one, which serves all."""
+        """Take one frame of each stacked operand.
+
+        A random tensor has only one, which serves all.
+        """
         return [x[index % len(x), ...] if is_stacked else x for x, is_stacked in zip(operands, self._is_stacked)]
 
     def _in_one_call(self, operands: Sequence[np.ndarray], count: int, shapes: list[Shape]) -> list[np.ndarray]:
@@ -126,7 +135,10 @@ def _tells_frames_apart(stack: np.ndarray) -> bool:
 
 
 def _are_alike(found: np.ndarray, wanted: np.ndarray) -> bool:
-    """Compare two results of one node. A matrix product may add its terms in another order for a larger batch."""
+    """Compare two results of one node.
+
+    A matrix product may add its terms in another order for a larger batch.
+    """
     if wanted.dtype.kind != "f":
         return np.array_equal(found, wanted)
     return np.allclose(found, wanted, rtol=0, atol=1e-5 * largest(wanted[np.isfinite(wanted)]), equal_nan=True)

@@ -88,7 +88,8 @@ class Trial:
         first.traces = first.traces or [self._before.run(self._maker(), progress.update)]
         if (frames := graph_checks.frames_in_a_batch(self._before, self._after)) > 1:
             self._after = StackedProgram(self._after, frames)
-        if frames > 1 or settings.inputs is not None:  # a stacked program needs the shapes of a run on one frame
+        # A stacked program needs the shapes of a run on one frame.
+        if frames > 1 or settings.inputs is not None:
             stacks = StackedProgram(second.program, frames).frames_of(first.traces[0].sample)
             with blaming_second_model():
                 second.program.run([stack[0, ...] for stack in stacks])
@@ -104,7 +105,8 @@ class Trial:
             data = UserData(settings.inputs, settings.labels, known[0], other_names, settings.samples)
         self._figures = OutputFigures(data.classifier if data else find_classifier(known[0], for_labels=False))
 
-        # Tensors are paired on made samples even where the user's decide, since those may be few or alike.
+        # Tensors are paired on made samples even where the user's decide, since those may be few or
+        # alike.
         self._before.work, self._after.work = len(known) * self._before.work_per_run, 0
         tried = self._pair(itertools.chain(known, iter(self._maker, None)))
         work_per_sample = (1 + self._before.work + self._after.work) / tried
@@ -126,7 +128,10 @@ class Trial:
             self._conclude(count)
 
     def _pair(self, samples: Iterator[Sample | Trace]) -> int:
-        """Begin a comparison, which pairs the quantized tensors on the first samples. Return their number."""
+        """Begin a comparison, which pairs the quantized tensors on the first samples.
+
+        Return their number.
+        """
         self._comparison = Comparison(self._before, self._after, self._progress.update)
         affordable = min(_PAIRING_SAMPLES, _PAIRING_ELEMENTS // (self._elements + 1))
         started: list[Run | None] = []
@@ -165,7 +170,10 @@ class Trial:
         self._figures.add([data[None] for data in before.outputs], [data[None] for data in found])
 
     def _run_user_samples(self, data: UserData, affordable: int) -> None:
-        """Measure all samples, many at a time. Judge the first ones, and each with a larger error than any before."""
+        """Measure all samples, many at a time.
+
+        Judge the first ones, and each with a larger error than any before.
+        """
         report = self._report
         report.real_inputs = True
         report.warnings += data.warnings
@@ -178,12 +186,15 @@ class Trial:
             with blaming_second_model():
                 return wanted, after.outputs_for(samples, shapes)
 
-        try:  # Made samples differ in every way, and so show which nodes can take many samples in one call.
+        # Made samples differ in every way, and so show which nodes can take many samples in one
+        # call.
+        try:
             if runs_at_once > 1:
                 outputs([np.stack(arrays) for arrays in zip(*(self._maker() for _ in range(_PAIRING_SAMPLES)))])
         except UnstackableError:
             runs_at_once = 1
-        # Models that differ on made samples may agree on real ones, as after --input-quant. Then those pair better.
+        # Models that differ on made samples may agree on real ones, as after --input-quant. Then
+        # those pair better.
         if any(run.wrong_outputs for run in self._pairing_runs) and data.count >= _PAIRING_SAMPLES * data.batch:
             self._pair([stack[0, ...] for stack in chunk.inputs] for chunk in data.chunks(1))
 
@@ -201,7 +212,10 @@ class Trial:
         report.samples = self._figures.samples
 
     def _measure_chunk(self, chunk: Chunk, batch: int, outputs: _BothOutputs) -> Iterator[tuple[Sample, float]]:
-        """Add a chunk to the figures. Give each of its runs' inputs, with the largest relative error of that run."""
+        """Add a chunk to the figures.
+
+        Give each of its runs' inputs, with the largest relative error of that run.
+        """
         runs = len(chunk.inputs[0])
         try:
             wanted, found = outputs(chunk.inputs)
@@ -217,7 +231,10 @@ class Trial:
             yield [stack[index, ...] for stack in chunk.inputs], errors[index * batch : (index + 1) * batch].max()
 
     def _judge(self, run: Run) -> Run:
-        """Report the run if an output is wrong. Return the run that counts, which may be a second try."""
+        """Report the run if an output is wrong.
+
+        Return the run that counts, which may be a second try.
+        """
         run = self._comparison.second_opinion(run) if run.wrong_outputs else run
         self._report.noise_flips += run.noise_flips
         if run.wrong_outputs:
@@ -246,7 +263,8 @@ class Trial:
         for _ in range(tries):
             attempt = self._comparison.run(self._maker.near(run.before.sample))
             if attempt and attempt.wrong_outputs:
-                if self._comparison.second_opinion(attempt) is attempt:  # else a wrong pairing made the difference
+                # If a second try passes, a wrong pairing made the difference.
+                if self._comparison.second_opinion(attempt) is attempt:
                     self._measure(attempt.before, self._after.run(attempt.before.sample))
                     self._figures.write_into(self._report)
                     self._report_fault(attempt)
@@ -266,6 +284,9 @@ class Trial:
 
 
 def _by_sample(runs: np.ndarray, batch: int) -> np.ndarray:
-    """Put the samples of several runs of an output along the first axis. A constant output is repeated."""
+    """Put the samples of several runs of an output along the first axis.
+
+    A constant output is repeated.
+    """
     has_batch = batch > 1 and runs.shape[1:2] == (batch,)
     return runs.reshape(len(runs) * batch, *runs.shape[2:]) if has_batch else runs.repeat(batch, axis=0)

@@ -51,12 +51,18 @@ class Chunk(NamedTuple):
 
 
 class UserData:
-    """The user's samples for a model, and their labels if there are any. Bad data raises ModelError at once."""
+    """The user's samples for a model, and their labels if there are any.
+
+    Bad data raises ModelError at once.
+    """
 
     def __init__(
         self, inputs: Inputs, labels: Labels | None, trace: Trace, other_names: Sequence[str | None], limit: int | None
     ) -> None:
-        """Check the first `limit` samples. `trace` is any run of the model, and `other_names` also name its inputs."""
+        """Check the first `limit` samples.
+
+        `trace` is any run of the model, and `other_names` also name its inputs.
+        """
         self._values, self.warnings = trace.program.inputs, list[str]()
         arrays = _arrays_of(inputs, self._values, other_names)
         keys = _keys_of_inputs(arrays, self._values, other_names)
@@ -182,7 +188,10 @@ def _keys_of_inputs(
 
 
 def _has_shape_of_samples(array: _Array, value: ir.Value) -> bool:
-    """Tell whether the array ends in the input's shape without its first axis. Axes of size 1 do not matter."""
+    """Tell whether the array ends in the input's shape without its first axis.
+
+    Axes of size 1 do not matter.
+    """
     own, wanted = ([size for size in shape if size != 1] for shape in (array.shape, shape_of(value)[1:]))
     return 0 not in array.shape and (not wanted or own[-len(wanted) :] == wanted)
 

@@ -51,7 +51,8 @@ class WideNoise:
             wide = active = 0
             for data, bound in zip(tensors, bounds):
                 wide += int((bound.reshape(-1)[judged] > _WIDE * signal_of(data)).sum())
-                active += int(((bound != 0) | (data != 0)).reshape(-1)[judged].sum())  # not what a Relu cut off
+                # What a Relu has cut off does not count.
+                active += int(((bound != 0) | (data != 0)).reshape(-1)[judged].sum())
             if wide > _MOSTLY * active and not _is_zero_by_cancelling(runs, value):
                 allowance = np.median(np.concatenate([bound[bound != 0] for bound in bounds]))
                 signal = np.median([signal_of(data) for data in tensors])

@@ -1,4 +1,7 @@
-"""Kernels: each runs one node on the tensors that it reads. No arithmetic here is the converter's."""
+"""Kernels: each runs one node on the tensors that it reads.
+
+No arithmetic here is the converter's.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +66,8 @@ def _choose(node: ir.Node, any_batch: bool) -> Kernel:
         raise ModelError(f"{describe(node)} is not supported: ONNX does not define it")
     if inner_nodes(node):
         return kernel_with_bodies(node)
-    if node.op_type == "ZipMap":  # its dicts hold the scores, which are compared in the order of their classes
+    # A ZipMap's dicts hold the scores, which are compared in the order of their classes.
+    if node.op_type == "ZipMap":
         order = np.argsort(attribute(node, "classlabels_int64s") or attribute(node, "classlabels_strings"))
         return lambda x: [x[0][..., order]]
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):

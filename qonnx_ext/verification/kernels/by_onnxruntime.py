@@ -23,7 +23,8 @@ from qonnx_ext.verification.roles import outputs_of
 from qonnx_ext.verification.verdict import UnsupportedError, UnverifiableError
 
 _SHAPE_DATA_ELEMENTS = 64  # larger constants are weights, which no shape depends on
-# How onnxruntime says that a valid node lacks a kernel for its types, or has a type that numpy lacks.
+# How onnxruntime says that a valid node lacks a kernel for its types, or has a type that numpy
+# lacks.
 _SIGNS_OF_A_VALID_NODE = ("NOT_IMPLEMENTED", "Numpy_type", "No corresponding Numpy type")
 
 _Opsets = tuple[tuple[str, int], ...]
@@ -60,7 +61,10 @@ def onnxruntime_kernel(node: ir.Node, op_type: str | None = None) -> Kernel:
 
 
 def kernel_with_bodies(node: ir.Node) -> Kernel:
-    """Make the kernel of an If, Loop or Scan. The tensors that its bodies capture are inputs of the session."""
+    """Make the kernel of an If, Loop or Scan.
+
+    The tensors that its bodies capture are inputs of the session.
+    """
     names = [value.name or "" for value in values_read(node)]
     outputs = [onnx.ValueInfoProto(name=value.name) for value in outputs_of(node)]
 

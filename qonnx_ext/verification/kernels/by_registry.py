@@ -27,7 +27,8 @@ from qonnx_ext.verification.verdict import UnsupportedError, UnverifiableError
 def registered_operator(node: ir.Node) -> Any | None:
     """Return the CustomOp that is registered for the node, if any."""
     assert node.graph is not None
-    # Before qonnx had versions of custom operators, it gave them the default opset for their inner nodes.
+    # Before qonnx had versions of custom operators, it gave them the default opset for their inner
+    # nodes.
     version = node.graph.opset_imports[node.domain if hasattr(registry, "get_supported_versions") else ""]
     try:
         return registry.getCustomOp(ir.serde.serialize_node(node), onnx_opset_version=version)
@@ -58,7 +59,8 @@ def registry_kernel(node: ir.Node) -> Kernel:
             operator.execute_node(context, graph)
             return [np.asarray(context[name]) for name in outputs]
         except Exception as error:  # an operator may fail in any way
-            kind = UnverifiableError if layer_name(node) else ModelError  # FINN has no working Python for some layers
+            # FINN has no working Python for some layers.
+            kind = UnverifiableError if layer_name(node) else ModelError
             raise kind(f"qonnx cannot run {describe(node)}: {type(error).__name__}: {error}") from error
 
     return run

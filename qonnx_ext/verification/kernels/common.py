@@ -13,7 +13,8 @@ from qonnx.core.datatype import DataType
 
 from qonnx_ext.graph.values import attribute
 
-# From the tensors that a node reads, in the order of `values_read`, to the outputs that it does not omit.
+# From the tensors that a node reads, in the order of `values_read`, to the outputs that it does not
+# omit.
 Kernel = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 Prepared = TypeVar("Prepared")
 

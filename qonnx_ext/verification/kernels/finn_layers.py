@@ -102,7 +102,10 @@ def _activation(node: ir.Node) -> _Binary:
 
 
 def _weighted_sums(node: ir.Node, terms: int, multiply: _Binary) -> Callable[..., np.ndarray]:
-    """Make what MVAU and VVAU share. With one-bit operands, both count matches instead of adding products."""
+    """Make what MVAU and VVAU share.
+
+    With one-bit operands, both count matches instead of adding products.
+    """
     is_xnor = bool(attribute(node, "binaryXnorMode"))
     is_bipolar = attribute(node, "inputDataType") == attribute(node, "weightDataType") == "BIPOLAR"
     activate = _activation(node) if has_fused_thresholds(node) else None
@@ -160,7 +163,8 @@ def _pool(node: ir.Node) -> Behaviour:
         return [shape], lambda x: x.max(axis=-2)
     if role_of(node) == "ReduceSum":
         return [shape], lambda x: _sum(node, x, -2)
-    divisor = 2 ** attribute(node, "Size", 1)  # the hardware shifts by this, whatever the datatypes imply
+    # The hardware shifts by this, whatever the datatypes imply.
+    divisor = 2 ** attribute(node, "Size", 1)
     is_unsigned = str(attribute(node, "InputDataType")).startswith(("UINT", "BINARY"))
     accumulator = discrete_type(f"{'UINT' if is_unsigned else 'INT'}{attribute(node, 'AccumBits') or 64}")
     assert accumulator is not None

@@ -56,7 +56,8 @@ def qonnx_quantizer(node: ir.Node) -> Kernel:
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         x = operands[0]
         parameters = [aligned(check(data), x) for check, data in zip(checks, operands[1:])]
-        has_many_widths = node.op_type != "BipolarQuant" and parameters[-1].size > 1  # no qonnx can run these
+        # No qonnx can run a bit width for each channel.
+        has_many_widths = node.op_type != "BipolarQuant" and parameters[-1].size > 1
         result_type = np.float64 if is_float64_model and x.dtype == np.float64 else np.float32
         if operator is None or has_many_widths or result_type is np.float64:
             return [np.asarray(_by_specification(node, x, parameters), result_type)]
@@ -94,7 +95,10 @@ def truncation_divisor(parameters: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def aligned(parameter: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Shape a parameter to broadcast to `x`. Some exporters write a vector for an axis other than the last."""
+    """Shape a parameter to broadcast to `x`.
+
+    Some exporters write a vector for an axis other than the last.
+    """
     if parameter.ndim != 1 or parameter.size == 1 or x.shape[-1:] in ((), (1,), parameter.shape):
         return parameter
     if x.shape.count(parameter.size) == 1:
@@ -107,7 +111,10 @@ def _mode(node: ir.Node) -> str:
 
 
 def _runs_as_specified(node: ir.Node, operator: object) -> bool:
-    """Tell whether qonnx runs the node rightly. Older ones lack rounding modes and Trunc's second version."""
+    """Tell whether qonnx runs the node rightly.
+
+    Older ones lack rounding modes and Trunc's second version.
+    """
     try:
         resolve_rounding_mode(_mode(node))
         attributes = operator.get_nodeattr_types()  # type: ignore[attr-defined]
@@ -124,7 +131,8 @@ def _checked(node: ir.Node, meaning: str, parameter: np.ndarray) -> np.ndarray:
         is_senseless |= numbers == 0 if meaning == "scale" else (numbers < 1) | (numbers > 64)
     if is_senseless.any() and all(value.const_value is not None for value in inputs_of(node)[1:]):
         raise ModelError(f"{describe(node)} has a {meaning} of {numbers[is_senseless].flat[0]:g}")
-    # The type of a scale or zero point decides the precision of the sum, so it stays. 2**bits overflows an int8.
+    # The type of a scale or zero point decides the precision of the sum, so it stays. 2**bits
+    # overflows an int8.
     return numbers if meaning == "bit width" else parameter
 
 

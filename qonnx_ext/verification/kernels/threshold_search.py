@@ -20,7 +20,10 @@ _BLOCK = 2**15  # values at a time, so that the search stays in the cache
 
 
 class ThresholdSearch:
-    """Holds one row of thresholds for each channel, or one for all. Their order does not matter to the count."""
+    """Holds one row of thresholds for each channel, or one for all.
+
+    Their order does not matter to the count.
+    """
 
     def __init__(self, thresholds: np.ndarray) -> None:
         if thresholds.ndim != 2:
@@ -29,7 +32,10 @@ class ThresholdSearch:
         self._channels, self._steps = thresholds.shape
 
     def count(self, x: np.ndarray, axis: int) -> np.ndarray:
-        """Count the thresholds that each value reaches, as float32. The channels of `x` lie along `axis`."""
+        """Count the thresholds that each value reaches, as float32.
+
+        The channels of `x` lie along `axis`.
+        """
         channels = self._channels
         if channels > 1 and x.shape[axis] != channels:
             raise ValueError(f"it has thresholds for {channels} channels, but its input has shape {list(x.shape)}")
@@ -72,7 +78,10 @@ class ThresholdSearch:
 
     @functools.cached_property
     def _bounds(self) -> np.ndarray:
-        """Flatten the rows, each between -inf and a NaN that nothing reaches. Count n holds from bound n to n + 1."""
+        """Flatten the rows, each between -inf and a NaN that nothing reaches.
+
+        Count n holds from bound n to n + 1.
+        """
         return np.pad(self._rows, ((0, 0), (1, 1)), constant_values=(-np.inf, np.nan)).reshape(-1)
 
     @functools.cached_property
