@@ -21,7 +21,7 @@ from qonnx_ext.building.request import BuildResult, Request
 from qonnx_ext.errors import InternalError, ModelError
 
 _START_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-_OBJECTS_PER_COLLECTION = 200_000  # at Python's 700, scanning the graphs takes a tenth of a build
+OBJECTS_PER_COLLECTION = 200_000  # at Python's 700, scanning the graphs takes a tenth of a build
 _CHILDS_END = 3  # the descriptor at which the child finds its connection
 
 
@@ -119,7 +119,7 @@ def _answer(request: Request, progress: Callable[[str], None]) -> BuildResult | 
     try:
         from qonnx_ext.building.run import run_build
 
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         return run_build(request, progress)
     except (ModelError, InternalError, MemoryError, KeyboardInterrupt) as error:
         return error, traceback.format_exc()

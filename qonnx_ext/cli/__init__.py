@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -13,6 +15,7 @@ from typing import NoReturn
 
 from qonnx_ext import __version__, spellings
 from qonnx_ext.building import build
+from qonnx_ext.building.process import OBJECTS_PER_COLLECTION
 from qonnx_ext.building.request import DEFAULT_BOARD, DEFAULT_CLOCK_NS, DEFAULT_FPS, PRODUCTS
 from qonnx_ext.cli.terminal import say
 from qonnx_ext.errors import InternalError, ModelError, ModelWarning, printable
@@ -28,6 +31,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is the command's own
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)  # or Python scans all objects once more as it exits
     try:
         try:
             return _run(_parser().parse_args(argv))

@@ -21,7 +21,6 @@ from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import load_model, output_path, save_model, write_atomically
 from qonnx_ext.graph.names import give_readable_names
-from qonnx_ext.graph.runner import collector_paused
 from qonnx_ext.passes.cleanup.outputs import keep_outputs
 from qonnx_ext.report.conversion_summary import summarize
 from qonnx_ext.report.forecast import forecast
@@ -94,8 +93,7 @@ def _assumed(changes: Changes) -> list[str]:
 def explain(arguments: Namespace) -> int:
     changes, name = Changes.of(arguments), Path(arguments.model).name
     model = changes.quantized(changes.shaped(load_model(arguments.model)))
-    with collector_paused():
-        found = forecast(model, prepare, max_bits=arguments.max_bits, options=_options(arguments))
+    found = forecast(model, prepare, max_bits=arguments.max_bits, options=_options(arguments))
     if arguments.svg is not None:
         _write_beside(arguments.model, arguments.svg, ".svg", render_svg(found, name))
     if arguments.html is not None:
