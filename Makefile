@@ -30,6 +30,7 @@ bench: .venv-finn/ready
 	$(UV) --python .venv-finn matplotlib
 	.venv-finn/bin/python -m benchmarks.speed --plot build/time_against_nodes.png
 	.venv-finn/bin/python -m benchmarks.builds
+	.venv-finn/bin/python -m benchmarks.timing
 
 # The newest dependencies, as `pip install .` gives them.
 .venv/ready: pyproject.toml

@@ -24,6 +24,7 @@ from qonnx_ext.graph.files import write_atomically
 SOURCES = (names.MODEL, names.CONFIGURATION, names.ORIGINAL)
 FOLDING_FILES = (names.AUTO_FOLDING, f"{names.REPORTS}/{names.AUTO_FOLDING}")
 EDITABLE = (*FOLDING_FILES, names.SPECIALIZATION_TEMPLATE)  # FINN writes them for the user to edit
+FIFO_FILES = (names.FIFO_DEPTHS, names.FOLDING_WITH_DEPTHS)  # the step that writes them minds the user's edits
 OUR_RESULTS = (names.PAGE, names.CONSOLE_LOG, *names.HOST_FILES)
 RESULTS = (*OUR_RESULTS, *names.UP_TO_ESTIMATES)
 PRODUCTS = names.AFTER_ESTIMATES  # they may have taken hours, so they are moved aside and never deleted

@@ -56,7 +56,7 @@ def _build_model(request: Request, progress: Callable[[str], None]) -> BuildResu
     if needs_vivado(cfg):
         require_toolchain(cfg)
     with locked_folder(path) as folder:
-        replaced = (*files.SOURCES, *files.EDITABLE, *files.RESULTS)
+        replaced = (*files.SOURCES, *files.EDITABLE, *files.FIFO_FILES, *files.RESULTS)
         if file.resolve() in [(folder.path / name).resolve() for name in folder.find(replaced)]:
             raise ModelError(f"the build would overwrite its input, {request.source!r}; choose another folder with -o")
         require_no_weights_file(file, folder.path / build_folder.LEDGER)
@@ -88,7 +88,7 @@ def _build_folder(request: Request, progress: Callable[[str], None]) -> BuildRes
         notes = _apply_edited_files(folder, cfg, root, spared)
         spared |= {folder.path / name for name in folder.find(files.EDITABLE) if not folder.is_untouched(name)}
         if cfg.start_step is None:
-            folder.delete_untouched((*files.EDITABLE, *files.RESULTS), spared)
+            folder.delete_untouched((*files.EDITABLE, *files.FIFO_FILES, *files.RESULTS), spared)
             notes += _move_products_aside(folder, cfg, spared)
         else:
             folder.delete_untouched(files.OUR_RESULTS)

@@ -11,6 +11,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.boards import fpga_of_board
 from qonnx_ext.finn.configuration import check_values
+from qonnx_ext.finn.fifos import fifo_settings
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP, put_steps_into, step_names
 from qonnx_ext.graph import build_folder
 from qonnx_ext.hardware.boards import fpga_of_part
@@ -34,6 +35,7 @@ def settings_for(request: Request) -> Settings:
         "target_fps": request.fps or DEFAULT_FPS,
         "synth_clk_period_ns": request.clock_ns or DEFAULT_CLOCK_NS,
         "max_multithreshold_bit_width": request.max_bits or DEFAULT_MAX_BITS,
+        **fifo_settings(),
         "generate_outputs": ["estimate_reports", *(_BITFILE_OUTPUTS if fpga.shell_flow else ["stitched_ip"])],
         "enable_build_pdb_debug": False,
     }

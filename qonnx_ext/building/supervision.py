@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from qonnx_ext.building.request import Request
 from qonnx_ext.errors import InternalError, ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.boards import fpga_of_configuration
+from qonnx_ext.finn.fifos import STEPS_THAT_INSERT_FIFOS, step_size_fifos
 from qonnx_ext.finn.journal import Topic, keep_journal
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
 from qonnx_ext.finn.toolchain import needs_vivado
@@ -40,7 +41,7 @@ from qonnx_ext.verification.builds import load_step
 Step = Callable[[ModelWrapper, Any], ModelWrapper]
 
 _FIRST_STEP, _PARTITION_STEP = "step_qonnx_to_finn", "step_create_dataflow_partition"
-_AFTER_FOLDING = ("step_set_fifo_depths", ESTIMATE_STEP)  # Xilinx dev has them in this order
+_AFTER_FOLDING = (ESTIMATE_STEP, *STEPS_THAT_INSERT_FIFOS)  # their order differs between the FINNs
 _QUADRATIC_CHECK = "check_all_tensor_shapes_specified"  # qonnx runs it on every model that FINN loads
 _STAGES = {  # by the step with which each begins
     _FIRST_STEP: "Turning quantizers into thresholds",
@@ -131,9 +132,8 @@ class Build:
                 if name == _PARTITION_STEP:
                     self._judge_placement(model)
                 if name in _AFTER_FOLDING and self._folded is None:
-                    self._folded = model
-                fresh = [file for file in _WRITES_FOR_EDITING.get(name, ()) if not self._is_users(file)]
-                with self.folder.writing(fresh) if fresh else contextlib.nullcontext():
+                    model = self._folded = self._with_fifo_depths(model)
+                with self._writing_for_editing(_WRITES_FOR_EDITING.get(name, ())):
                     result = step(model, cfg)
                 if name == ESTIMATE_STEP:
                     self._report()
@@ -146,8 +146,19 @@ class Build:
 
         return run_watched
 
-    def _is_users(self, file: str) -> bool:
-        return (self.folder.path / file).exists() and not self.folder.is_untouched(file)
+    def _with_fifo_depths(self, model: ModelWrapper) -> ModelWrapper:
+        """Size the FIFOs, unless the configuration leaves that to FINN."""
+        if self.cfg.auto_fifo_depths:
+            return model
+        self.progress("Sizing the FIFOs")
+        with self._writing_for_editing(files.FIFO_FILES):
+            return step_size_fifos(model, self.cfg)
+
+    def _writing_for_editing(self, names: Collection[str]) -> contextlib.AbstractContextManager[None]:
+        """Count these files as the build's own, except those that the user has edited."""
+        folder = self.folder
+        own = [name for name in names if not (folder.path / name).exists() or folder.is_untouched(name)]
+        return folder.writing(own) if own else contextlib.nullcontext()
 
     def _judge_placement(self, model: ModelWrapper) -> None:
         """Take what has become hardware into the report, and stop if that is too little."""
@@ -202,7 +213,7 @@ class Build:
                 recorded.s = bytes(self.folder.path / build_folder.PARTITIONS / Path(recorded.s.decode()).name)
             save_model(parent, self.folder.path / build_folder.PARENT_MODEL)
         if ESTIMATE_STEP in done:
-            self._folded = model_before(*_AFTER_FOLDING)
+            self._folded = self._with_fifo_depths(model_before(*_AFTER_FOLDING))
             self._report()
 
     def _products(self) -> list[str]:

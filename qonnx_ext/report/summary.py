@@ -14,7 +14,7 @@ from qonnx_ext.report import wording
 from qonnx_ext.report.estimates import Estimates
 from qonnx_ext.report.outcome import Goal, Hardware, Outcome
 
-MAX_LINES = 50  # with the lines of progress before it, under 60
+MAX_LINES = 49  # with the lines of progress before it, under 60
 _WIDTH, _NAMES_SHOWN, _DETAILS_SHOWN, _MAX_ENTRY_LINES = 110, 3, 6, 10
 
 

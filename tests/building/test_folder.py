@@ -154,3 +154,19 @@ def test_the_folder_is_usable_after_a_sigkill_in_the_middle_of_a_file(build, out
         status, printed = build(small())
     assert status != 0 and "SIGKILL" in printed
     assert build(None if file.startswith("auto") else small())[0] == 0
+
+
+def test_edited_fifo_depths_stay_and_unedited_ones_follow_the_folding(build, out):
+    build(small())
+    configure(out, target_fps=20_000_000)
+    assert build(None)[0] == 0
+    path = out / "fifo_depths.json"
+    depths = json.loads(path.read_text())
+    depths["fifo_depths"] = dict.fromkeys(depths["fifo_depths"], 100)
+    path.write_text(edited := json.dumps(depths))
+    for _ in range(2):
+        _, report = build(None, "--json")
+        assert {fifo["depth"] for fifo in report["estimates"]["deep_fifos"]} == {100} and path.read_text() == edited
+    (out / CONFIGURATION).unlink()
+    status, printed = build(small())
+    assert status == 2 and "fifo_depths.json" in printed
