@@ -117,7 +117,7 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)  # the plain dict is several times faster
     return default if found is None else found.value
 
 
@@ -170,7 +170,7 @@ def inner_nodes(node: ir.Node) -> list[ir.Node]:
     """Return the nodes in the bodies of an If, Loop or Scan, at any depth."""
     if not may_have_bodies(node.domain, node.op_type):
         return []
-    bodies = [found.value for found in node.attributes.values() if found.type is ir.AttributeType.GRAPH]
+    bodies = [found.value for found in node.attributes.data.values() if type(found.value) is ir.Graph]
     return [inner for body in bodies for inner in ir.traversal.RecursiveGraphIterator(body)]
 
 
