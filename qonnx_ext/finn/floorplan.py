@@ -19,7 +19,7 @@ from qonnx.util.basic import get_by_name
 from qonnx_ext.finn import upstream
 
 
-def floorplan_without_cycles() -> contextlib.AbstractContextManager[None]:
+def floorplan_without_cycles() -> contextlib.ExitStack:
     """Have FINN's Floorplan merge the kernels of each cycle, until the block ends."""
     floorplan = importlib.import_module("finn.transformation.fpgadataflow.floorplan").Floorplan
     stock_apply = floorplan.apply

@@ -10,7 +10,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -91,15 +91,12 @@ def mended_python_models() -> contextlib.AbstractContextManager[Any]:
     return method_replaced(mvau, "execute_node", execute_on_vectors)
 
 
-@contextlib.contextmanager
-def method_replaced(owner: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Give one of FINN's classes another method, until the block ends."""
-    original = getattr(owner, name)
+def method_replaced(owner: type, name: str, replacement: Callable[..., Any]) -> contextlib.ExitStack:
+    """Give one of FINN's classes another method, until the result is closed."""
+    undo = contextlib.ExitStack()  # a generator would undo it as soon as a script drops the result of `install()`
+    undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return undo
 
 
 def user_error(message: str) -> Exception:

@@ -62,3 +62,5 @@ def test_the_mvau_of_finn_main_is_mended_only_for_a_while(pretend, monkeypatch):
     with upstream.mended_python_models():
         assert shape_seen() == (1, 8)
     assert shape_seen() == (1, 2, 2, 2)
+    upstream.mended_python_models().__enter__()  # as under an install() whose result is dropped
+    assert shape_seen() == (1, 8)
