@@ -16,6 +16,7 @@ from qonnx_ext.graph.build_folder import CONFIGURATION, LEDGER, LOCK, PARENT_MOD
 from tests.helpers.builds import NEEDS_FINN, SETTINGS
 from tests.helpers.command import files_in, small
 from tests.helpers.pages import Page
+from tests.helpers.paths import ROOT
 
 pytestmark = NEEDS_FINN
 
@@ -170,3 +171,15 @@ def test_edited_fifo_depths_stay_and_unedited_ones_follow_the_folding(build, out
     (out / CONFIGURATION).unlink()
     status, printed = build(small())
     assert status == 2 and "fifo_depths.json" in printed
+
+
+def test_a_folder_of_release_0_2_0_verifies_and_builds_with_its_own_folding(build, out):
+    shutil.copytree(ROOT / "tests" / "released" / "v2_build", out)
+    assert qonnx_ext.verify(ROOT / "examples" / "resnet.onnx", out, samples=2)
+    folding = json.loads((out / "report" / "auto_folding_config.json").read_text())
+    configure(out, folding_config_file="report/auto_folding_config.json")
+    status, report = build(None, "--json")
+    assert status == 0 and report["verification"]["equivalent"]
+    built = {layer["name"]: layer["folding"] for layer in report["estimates"]["layers"]}
+    assert built.keys() == folding.keys() - {"Defaults"}
+    assert all(built[name].items() <= folding[name].items() for name in built)
