@@ -23,6 +23,7 @@ from qonnx_ext.verification.user_samples import Chunk, Inputs, Labels, UserData
 from qonnx_ext.verification.verdict import Report, UnverifiableError, blaming_second_model
 
 _PAIRING_SAMPLES = 8
+_SAMPLES_TO_PAIR_ANEW = 64
 _PAIRING_ELEMENTS = 2**23  # of the first model, held at once
 _STACKED_RUNS = 512
 _STACKED_ELEMENTS = 2**21
@@ -270,8 +271,21 @@ class Trial:
                     self._report_fault(attempt)
                 return
             run = attempt if attempt and attempt.wrong_levels else run
-        divergence = locate(self._comparison, run, self._pairing_runs)
-        self._report.warnings.append(f"no sample carried this difference to an output: {divergence}")
+        if not self._is_due_to_pairing(run):
+            divergence = locate(self._comparison, run, self._pairing_runs)
+            self._report.warnings.append(f"no sample carried this difference to an output: {divergence}")
+
+    def _is_due_to_pairing(self, run: Run) -> bool:
+        """Tell whether a run's wrong levels vanish once the tensors are paired on it and on many more samples.
+
+        Where channels were removed, a few samples may not tell the remaining ones apart.
+        """
+        count = min(_SAMPLES_TO_PAIR_ANEW, _PAIRING_ELEMENTS // (self._elements + 1))
+        anew = Comparison(self._before, self._after, self._progress.update)
+        started = [anew.start(run.before), *(anew.start(self._maker()) for _ in range(count))]
+        runs = list(filter(None, started))
+        anew.finish(runs)
+        return run.wrong_levels.keys() <= anew.pairings.keys() and not runs[0].wrong_levels
 
     def _report_fault(self, run: Run) -> None:
         report = self._report

@@ -113,6 +113,22 @@ def test_a_requantized_branch_is_not_paired_with_the_quantizer_that_it_resembles
     assert report and report.noise_flips and not report.warnings
 
 
+def test_channels_that_few_samples_cannot_tell_apart_earn_no_false_warning():
+    """The channels depend on only two inputs, every other one is removed, and none reaches the output."""
+    weights = np.random.default_rng(0).normal(size=(2, 64))
+
+    def network(kept, moved=0):
+        g = Graph()
+        x = g.input(1, 2)
+        steps = np.array([[-1, moved, 1]], np.float32)
+        levels = g.op("MultiThreshold", g.op("MatMul", x, weights[:, kept]), steps, domain=QONNX, out_dtype="UINT2")
+        return g.model(g.op("Add", x, g.op("MatMul", levels, np.zeros((len(kept), 2)))))
+
+    report = verify(network(range(64)), network(range(1, 64, 2)), samples=16)
+    assert report and not report.warnings
+    assert "no sample carried" in verify(network(range(64)), network(range(64), moved=0.1), samples=16).warnings[0]
+
+
 def test_a_gross_fault_before_many_quantizers_is_not_put_down_to_their_noise():
     """None of them finds its counterpart, so each may hand a whole step on to the next."""
 

@@ -257,7 +257,7 @@ def test_a_model_that_is_edited_between_two_steps_is_not_taken_for_its_former_se
     assert verifier.verify(model, converted)
     unedited = copy.deepcopy(converted)
     scale = converted.get_nodes_by_op_type("Mul")[-1].input[1]
-    converted.set_initializer(scale, converted.get_initializer(scale) * 2)
+    converted.set_initializer(scale, converted.get_initializer(scale) * np.float32(2))
     assert verifier.verify(converted, streamline(converted))
     assert verifier.verify(converted, unedited).problems and verifier.verify(model, converted).problems
 
