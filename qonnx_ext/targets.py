@@ -15,6 +15,7 @@ class Fault(enum.Enum):
     FULL_TABLES = "its RTL thresholding takes a table with a step too few for a signed narrow range"
     SATURATES_SIGNED_LATE = "its RTL thresholding wraps signed inputs that are one bit wider than the thresholds"
     STALLED_MVU_LOSES_INPUT = "its RTL MVAU loses an operand if its input pauses while its output is held up"
+    MISWIRES_LATER_OUTPUTS = "its InsertFIFO takes an output of the hardware for its layer's first"
     MVAU_MODEL_KEEPS_SHAPE = "its Python model of an MVAU cannot read a flattened image"
 
 

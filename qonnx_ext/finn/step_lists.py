@@ -12,7 +12,6 @@ from typing import Any
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.checking import ExtraOptions, Step
-from qonnx_ext.finn.fifos import STEPS_THAT_INSERT_FIFOS, step_size_fifos
 from qonnx_ext.finn.steps import STEPS
 
 ESTIMATE_STEP = "step_generate_estimate_reports"  # the last that needs no Vivado
@@ -38,12 +37,10 @@ def replace_steps(
     return [replacement or step for step, replacement in listed]
 
 
-def put_steps_into(
-    cfg: Any, *, approximate: bool = False, samples: int | None = None, sizes_fifos: bool = False
-) -> None:
+def put_steps_into(cfg: Any, *, approximate: bool = False, samples: int | None = None) -> None:
     """Make `cfg.steps` a list of functions with ours in place, and check `start_step` and `stop_step` against it.
 
-    ESTIMATE_STEP works as `stop_step` on every FINN. With `sizes_fifos`, `step_size_fifos` runs in good time.
+    ESTIMATE_STEP works as `stop_step` on every FINN.
     """
     resolve = upstream.builder_module("build_dataflow").resolve_build_steps
     cfg.steps = replace_steps(cfg.steps, approximate=approximate, samples=samples)
@@ -63,18 +60,6 @@ def put_steps_into(
     for option in ("start_step", "stop_step"):
         if (name := getattr(cfg, option)) not in (None, *names):
             raise ModelError(f"{option} is {name!r}, but this build has only {', '.join(names)}")
-    if sizes_fifos:
-        _size_fifos_first(cfg)
-
-
-def _size_fifos_first(cfg: Any) -> None:
-    """Size the FIFOs as a part of the first step that needs them, which may be in a phase or follow `start_step`."""
-    first = next((name for name in step_names(cfg)[1] if name in (ESTIMATE_STEP, *STEPS_THAT_INSERT_FIFOS)), None)
-
-    def with_sizing(step: Step) -> Step:
-        return functools.wraps(step)(lambda model, cfg: step(step_size_fifos(model, cfg), cfg))
-
-    wrap_steps(cfg, lambda step: with_sizing(step) if step.__name__ == first else step)
 
 
 def wrap_steps(cfg: Any, around: Callable[[Step], Step]) -> None:

@@ -10,7 +10,7 @@ from qonnx_ext import ModelWarning
 from qonnx_ext.finn import SizeFIFOs, replace_steps, step_size_fifos, upstream
 from qonnx_ext.finn.fifo_files import require_same_names
 from qonnx_ext.finn.fifos import _sized
-from qonnx_ext.finn.step_lists import ESTIMATE_STEP, put_steps_into
+from qonnx_ext.finn.step_lists import ESTIMATE_STEP
 from qonnx_ext.graph import build_folder
 from qonnx_ext.targets import FINN_PLUS
 from tests.helpers import networks
@@ -76,8 +76,6 @@ def test_a_users_depth_is_kept_with_a_warning_if_it_is_too_small(folded):
     "make", [networks.two_inputs_each_forked, networks.fork_into_an_output, networks.separate_towers]
 )
 def test_fifos_get_the_names_that_we_expect(build, configuration, cfg, make):
-    if make is networks.fork_into_an_output and not IS_FINN_PLUS:
-        pytest.skip("its InsertFIFO miswires an output that is not its layer's first")
     steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
     model = build(networks.network(make), steps=steps, target_fps=300_000)()
     # Each FIFO gets a depth of its own, so that any two names in the wrong order show.
@@ -98,20 +96,6 @@ def test_an_unknown_layer_leaves_the_sizing_to_finn(folded, cfg):
     with pytest.warns(ModelWarning, match=f"the timing of layer '{window.name}'.* so FINN sizes the FIFOs"):
         assert step_size_fifos(folded, cfg).model == folded.model
     assert cfg.auto_fifo_depths
-
-
-def test_a_build_that_is_resumed_behind_the_estimates_sizes_before_finn_would(folded, cfg, monkeypatch):
-    class Reached(Exception):
-        pass
-
-    def step_set_fifo_depths(model, cfg):
-        raise Reached(fork_of(model).get_nodeattr("outFIFODepths"))
-
-    cfg.steps, cfg.start_step, cfg.stop_step = [ESTIMATE_STEP, step_set_fifo_depths], "step_set_fifo_depths", None
-    put_steps_into(cfg, sizes_fifos=True)
-    with pytest.raises(Reached) as reached:
-        cfg.steps[-1](folded, cfg)
-    assert max(reached.value.args[0]) > 5
 
 
 @only_finn_plus

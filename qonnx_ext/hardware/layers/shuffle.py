@@ -10,8 +10,10 @@ import numpy as np
 from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing
 from qonnx_ext.hardware.record import Folding, record_of
-from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, loops, repeated
+from qonnx_ext.hardware.schedule import Schedule, loops, repeated
 from qonnx_ext.ops.ranges import Range
+
+_POINTER_DELAY = 4  # the cycles until an OuterShuffle can give a word that it has taken
 
 
 @record_of("Shuffle")
@@ -57,9 +59,10 @@ class InnerShuffle(Shuffle):
         return {}  # the Shuffle that it is made of was folded
 
     def schedule(self) -> Schedule:
+        """It gives a word in every second cycle, as only three reads fit into the six cycles that each takes."""
         page = math.prod(self.attributes["transpose_in_shape"][-2:]) // self.simd
-        needed, taken = loops((page, 0), step=page), loops(start=-page)
-        return Schedule(self.output_words(), [needed], [EVERY_CYCLE], [taken], latency=5)
+        needed, taken = loops((page, 0), step=2 * page), loops((page, 1), step=2 * page, start=-2 * page)
+        return Schedule(2 * self.output_words(), [needed], [loops(step=2)], [taken], latency=7)
 
 
 @record_of("OuterShuffle")
@@ -71,11 +74,11 @@ class OuterShuffle(InnerShuffle):
         page = len(order)
         needed = np.minimum.accumulate(np.argsort(order)[::-1])[::-1]  # when it, or a later word, is first given
         # The ring is as long as the read pointer ever steps back, plus the delay of the write pointer.
-        ring = 1 << (max(0, -int(np.diff(order, prepend=0).min())) + 5).bit_length()
+        ring = 1 << (max(0, -int(np.diff(order, prepend=0).min())) + _POINTER_DELAY + 1).bit_length()
         words = np.arange(-page, page)  # of the page before too, since it may keep the input busy
         has_room = repeated(np.searchsorted(free_pointer, np.arange(page), "right"), step=page)(words - ring)
         taken = (np.maximum.accumulate(has_room - words) + words)[page:]
-        pause = max(0, int((taken - needed).max()))  # before a page that cannot come in early enough
+        pause = max(0, int((taken + _POINTER_DELAY - needed).max()))  # if a page cannot come in early enough
         taken -= pause
         taken[ring:] = np.maximum(taken[ring:], has_room[page + ring :])  # these wait for words of their own page
         step = page + pause

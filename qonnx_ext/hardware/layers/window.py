@@ -206,9 +206,10 @@ def _tap_by_tap_schedule(window: SlidingWindow, folds: int) -> Schedule:
         own = np.minimum(user, len(starts) - 1)
         before_last = firsts[own] + span - 1 - word
         tap = length - 1 - before_last - np.minimum(before_last, folds - 1) * (fold_cycles - 1)
-        return np.maximum(np.where(user == own, starts[own] + tap, taken(word)), ends[user])
+        # It goes into the buffer a cycle before it is given. A word that no window reaches still holds the frame up.
+        return np.maximum(np.where(user == own, starts[own] + tap - 1, taken(word)), ends[user])
 
     def written(word: np.ndarray) -> np.ndarray:
         return starts[word // length] + word % length
 
-    return Schedule(int(max(ends[-1] + 1, filled[-1])), [needed], [written], [taken], latency=2, holds=1)
+    return Schedule(int(max(ends[-1] + 1, filled[-1])), [needed], [written], [taken], latency=1)

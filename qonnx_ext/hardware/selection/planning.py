@@ -14,7 +14,7 @@ from qonnx_ext.hardware.selection.choice import Choice, Planner, Role
 from qonnx_ext.hardware.selection.placement import Place, place
 from qonnx_ext.hardware.selection.rules import RULES
 from qonnx_ext.lowering import has_weights, refusal_to_lower
-from qonnx_ext.targets import Fault, Options
+from qonnx_ext.targets import Fault, Options, Target
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def carry_out(editor: Editor, chosen: Plan) -> None:
                 editor.replace(old, _latest(new, chosen))
     editor.cursor = None
     editor.prune()
-    _duplicate_forks(editor)
+    _duplicate_forks(editor, chosen.options.target)
     if Fault.LOSES_LONE_LAYERS in chosen.options.target.faults:
         _accompany_lone_layers(editor)
 
@@ -88,7 +88,7 @@ def _latest(value: ir.Value, chosen: Plan) -> ir.Value:
     return value
 
 
-def _duplicate_forks(editor: Editor) -> None:
+def _duplicate_forks(editor: Editor, target: Target) -> None:
     """Put DuplicateStreams behind a tensor that several layers read. The host's readers share one more copy."""
     for node in filter(is_finn_layer, editor.nodes()):
         for value in dict.fromkeys(streams_of(node)):
@@ -96,13 +96,17 @@ def _duplicate_forks(editor: Editor) -> None:
             is_read_by_host = len(value.uses()) > len(ports) or value.is_graph_output()
             leaves_hardware = is_read_by_host and bool(kind_of(value.producer()))
             if len(ports) + leaves_hardware > 1:
-                _duplicate(editor, value, ports, leaves_hardware)
+                _duplicate(editor, value, ports, leaves_hardware, target)
 
 
-def _duplicate(editor: Editor, value: ir.Value, ports: list[tuple[ir.Node, int]], leaves_hardware: bool) -> None:
+def _duplicate(
+    editor: Editor, value: ir.Value, ports: list[tuple[ir.Node, int]], leaves_hardware: bool, target: Target
+) -> None:
     shape, count = shape_of(value), len(ports) + leaves_hardware
     attributes = {"NumOutputStreams": count, "PE": 1, **vector_attributes(shape)}
     copies = add_layer(editor, "DuplicateStreams", [value], [shape] * count, **attributes)
+    if leaves_hardware and Fault.MISWIRES_LATER_OUTPUTS in target.faults:
+        copies = [*copies[1:], copies[0]]
     for copy in copies:
         copy.type = value.type
     for (reader, position), copy in zip(ports, copies):
