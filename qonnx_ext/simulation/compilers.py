@@ -22,7 +22,7 @@ _EMPTY_HEADERS = [
     *("ap_axi_sdata.h", "ap_float.h", "hls_math.h", "hls_stream.h", "hls_vector.h", "maxpool.h", "streamtools.h"),
     *("activations.hpp", "concat.hpp", "crop.hpp", "dup.hpp", "eltwise.hpp", "flatten.hpp", "input_gen.hpp"),
     *("interpret.hpp", "layernorm.hpp", "mvau.hpp", "pool.hpp", "softmax.hpp", "split.hpp", "upsample.hpp"),
-    *("utils.hpp", "weights.hpp"),
+    *("utils.hpp", "weights.hpp", "slidingwindow.h"),
 ]
 
 # What finn-rtllib writes for Vivado and verilator refuses, with a spelling of the same meaning.
