@@ -3,6 +3,8 @@
 An HLS layer is a stand-in: its loop from `tokens.py`, in a pipeline that stalls as a whole and has no port registers.
 """
 
+import itertools
+import math
 import re
 
 from qonnx.custom_op.registry import getCustomOp
@@ -108,4 +110,47 @@ def _generated(model, node, inputs, outputs, files, folder, part):
         else:
             wire = next(wires[port.role])
             pins.append(f".{port.name}_TVALID({wire}_valid), .{port.name}_TREADY({wire}_ready)")
-    return f"{unit.top} layer_{node.name}(.ap_clk(clk), .ap_rst_n(rst_n), {', '.join(pins)});"
+    return f"{unit.top} layer_{outputs[0]}(.ap_clk(clk), .ap_rst_n(rst_n), {', '.join(pins)});"
+
+
+# Holds up one side of a layer, and lets it move one word whenever all has been quiet for a while.
+ONE_AT_A_TIME = """
+module one_at_a_time #(string NAME, bit SLOW_INPUT, int WORDS) (
+  input clk, rst_n, output in_valid, input in_ready, out_valid, output out_ready, done
+);
+  int taken = 0, given = 0, allowed = 0, quiet = 0;
+  assign in_valid = rst_n && (!SLOW_INPUT || taken < allowed), out_ready = SLOW_INPUT || given < allowed;
+  assign done = allowed > WORDS;
+  always @(posedge clk) if (rst_n && !done) begin
+    taken <= taken + (in_valid && in_ready);
+    given <= given + (out_valid && out_ready);
+    quiet <= in_valid && in_ready || out_valid && out_ready || quiet == 24 ? 0 : quiet + 1;
+    if (quiet == 24) $display("%s %0d %0d", NAME, SLOW_INPUT, SLOW_INPUT ? given : taken);
+    if (quiet == 24) allowed <= allowed + 1;
+  end
+endmodule
+"""
+
+
+def observed_orders(model, nodes, tools, folder, part):
+    """Return for each RTL layer, over two frames: the words it takes if 0, 1, ... are given, and the reverse."""
+    files, done = {"one_at_a_time.sv": ONE_AT_A_TIME}, []
+    lines = [f"int cycle = 1 - {RESET_CYCLES}; wire rst_n = cycle > 0;", "always @(posedge clk) cycle <= cycle + 1;"]
+    for node, is_slow_input in itertools.product(nodes, (0, 1)):
+        layer, name = getCustomOp(node), f"{node.name}_{is_slow_input}"
+        words = 2 * math.prod(
+            (layer.get_folded_input_shape() if is_slow_input else layer.get_folded_output_shape())[:-1]
+        )
+        wires = ", ".join(f"{name}_{signal}" for signal in ("in_valid", "in_ready", "out_valid", "out_ready", "done"))
+        lines += [
+            f"wire {wires};",
+            f'one_at_a_time #("{node.name}", {is_slow_input}, {words}) {name}(clk, rst_n, {wires});',
+        ]
+        lines.append(_generated(model, node, [f"{name}_in"], [f"{name}_out"], files, folder / node.name, part))
+        done.append(f"{name}_done")
+    lines.append(f"always @(posedge clk) if ({' && '.join(done)}) $finish;")
+    files["top.sv"] = "\n".join(["module bench(input clk);", *lines, "endmodule\n"])
+    printed = call(RtlCompiler(tools).compile_sources(files))
+    return [
+        [list(map(int, re.findall(rf"(?m)^{node.name} {side} (\d+)", printed))) for side in (0, 1)] for node in nodes
+    ]
