@@ -29,6 +29,7 @@ class Target:
     has_floats: bool = False  # whether thresholds, elementwise layers and plain data movement take float32
     has_dynamic_weights: bool = False  # whether an MVAU takes an activation for its weights
     mixes_concat_types: bool = False  # whether the inputs of a Concat may differ in datatype
+    has_xilinx_fifos: bool = True  # Q_srl.v and Vivado's FIFO, in place of finn-plus's fifo.sv
     upsamples_any_image: bool = False  # otherwise only signals, and square images by one factor
 
 
@@ -54,6 +55,7 @@ FINN_PLUS = Target(
     frozenset(_EVERYWHERE | _NEWER | {"Reshape"}),
     has_floats=True,
     has_dynamic_weights=True,
+    has_xilinx_fifos=False,
     mixes_concat_types=True,
     upsamples_any_image=True,
 )

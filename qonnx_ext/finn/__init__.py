@@ -1,5 +1,6 @@
 """Build steps for FINN's `build_dataflow`. Only this package imports FINN, and only when a step runs."""
 
+from qonnx_ext.finn.estimation import estimate_resources
 from qonnx_ext.finn.fifos import SizeFIFOs, step_size_fifos
 from qonnx_ext.finn.step_lists import replace_steps
 from qonnx_ext.finn.steps import (
@@ -21,6 +22,7 @@ from qonnx_ext.finn.steps import (
 
 __all__ = [
     "SizeFIFOs",
+    "estimate_resources",
     "replace_steps",
     "step_apply_folding_config",
     "step_convert_to_hw",

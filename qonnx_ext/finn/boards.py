@@ -6,9 +6,7 @@ import importlib
 from typing import Any
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.hardware.boards import ALVEO, RESOURCES, ZYNQ, Fpga, fpga_of_part
-
-__all__ = ["RESOURCES", "Fpga", "fpga_of_board", "fpga_of_configuration", "fpga_of_part"]
+from qonnx_ext.hardware.boards import ALVEO, ZYNQ, Fpga
 
 
 def fpga_of_board(name: str) -> Fpga:

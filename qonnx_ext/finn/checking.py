@@ -28,6 +28,7 @@ class ExtraOptions:
 
     approximate: bool = False
     samples: int | None = None
+    fastest: bool = False
 
 
 def build_step(step: Callable[[ModelWrapper, Any, ExtraOptions], ModelWrapper]) -> Step:

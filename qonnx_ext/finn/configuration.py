@@ -17,7 +17,7 @@ HONOURED = {
     "requant_bitwidth_threshold": "if changed, it decides in place of the cost which tables become Requant layers",
     "infer_shuffle_skip_first": "False puts a Transpose before the first layer into hardware",
     "minimize_bit_width": "False keeps the declared types of weights, and accumulators of 32 bits",
-    "target_fps": "the frame rate that folding aims at",
+    "target_fps": "the frame rate that the search aims at",
     "synth_clk_period_ns": "the clock for that rate",
     "mvau_wwidth_max": "limits an MVAU's SIMD",
     "folding_two_pass_relaxation": "a layer that misses the rate sets it for the others",

@@ -5,12 +5,15 @@ FINN's own partitioning takes cubic time, so its files are written here.
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import helper
 from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.custom_op.registry import getCustomOp
 
 from qonnx_ext.finn import upstream
 from qonnx_ext.graph import build_folder
@@ -20,6 +23,7 @@ from qonnx_ext.graph.names import NamePool
 from qonnx_ext.graph.regions import cut_out
 from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN
 from qonnx_ext.graph.wrapper import LinearModelWrapper
+from qonnx_ext.hardware.nodes import without_style
 from qonnx_ext.hardware.record import UnknownLayer, record_for
 
 _PLACEMENT_ATTRIBUTES = ("partition_id", "slr", "mem_port", "burstMode")
@@ -57,19 +61,44 @@ def write_partition(model: ModelWrapper, folder: Path, saves_parent: bool) -> Mo
     return partition
 
 
-def specialized(partition: ModelWrapper, cfg: Any) -> ModelWrapper:
-    """Let FINN choose HLS or RTL for each layer. Each keeps the name that it had in the user's model."""
-    origins = {node.output[0]: origin_of(node) for node in partition.graph.node}
+def specialized(partition: ModelWrapper, cfg: Any, folding_entries: Sequence[str] = ()) -> ModelWrapper:
+    """Let FINN choose HLS or RTL for each layer. `folding_entries` are the layers that a folding file names.
+
+    Each layer keeps its name in the user's model, and a style that was asked for, which binds the search too.
+    """
+    if (styles := cfg.specialize_layers_config_file) is not None:
+        partition = numbered(partition).transform(upstream.stock("ApplyConfig")(styles))
+    before = {node.output[0]: node for node in partition.graph.node}
+    if folding_entries:
+        partition = _with_styles_of(folding_entries, partition)
     if has_foreign_layers(partition):
         result = upstream.stock("step_specialize_layers")(partition, cfg)
     else:  # that step also infers shapes and datatypes, which takes quadratic time and adds nothing here
-        if (styles := cfg.specialize_layers_config_file) is not None:
-            partition = numbered(partition).transform(upstream.stock("ApplyConfig")(styles))
         result = partition.transform(upstream.stock("SpecializeLayers")(cfg._resolve_fpga_part()))
-    for node in result.graph.node:
-        if not node.metadata_props and node.output[0] in origins:
-            node.metadata_props.add(key=ORIGIN_KEY, value=origins[node.output[0]])
+    for node in (node for node in result.graph.node if node.output[0] in before):
+        if not node.metadata_props:
+            node.metadata_props.add(key=ORIGIN_KEY, value=origin_of(before[node.output[0]]))
+        if not _preferred_style(node) and (style := _preferred_style(before[node.output[0]])):
+            getCustomOp(node).set_nodeattr("preferred_impl_style", style)
     return numbered(result)
+
+
+def _with_styles_of(entries: Sequence[str], partition: ModelWrapper) -> ModelWrapper:
+    """Ask for the styles that a search has chosen. Its folding file names them, in the order of the layers."""
+    op_types = [entry.rpartition("_")[0] for entry in entries]
+    kinds, names = list(map(without_style, op_types)), NamePool(())
+    result = copy.deepcopy(partition)
+    listed = set(kinds)
+    nodes = [node for node in result.graph.node if node.op_type in listed]
+    if kinds == [node.op_type for node in nodes] and list(entries) == list(map(names.fresh, op_types)):
+        for node, op_type in zip(nodes, op_types):
+            if record_for(op_type).has_choice_of_style and op_type != node.op_type and not _preferred_style(node):
+                getCustomOp(node).set_nodeattr("preferred_impl_style", op_type.rpartition("_")[2])
+    return result
+
+
+def _preferred_style(node: onnx.NodeProto) -> str:
+    return next((found.s.decode() for found in node.attribute if found.name == "preferred_impl_style"), "")
 
 
 def has_foreign_layers(model: ModelWrapper) -> bool:

@@ -20,14 +20,19 @@ _STOCK_MODULES = ("finn.builder.build_dataflow_steps", "finn.builder.build_dataf
 
 
 def replace_steps(
-    steps: Iterable[str | Step] | None = None, *, approximate: bool = False, samples: int | None = None
+    steps: Iterable[str | Step] | None = None,
+    *,
+    approximate: bool = False,
+    samples: int | None = None,
+    fastest: bool = False,
 ) -> list[str | Step]:
     """Return a FINN step list with our steps in place of the stock ones. None stands for FINN's default list.
 
     `approximate` allows a multiplication in place of a table of thresholds, where the result is off by one step at
     most. `samples` is how many each step is verified on; by default, a number that suits the size of the model.
+    `fastest` asks for the fastest design that fits the part, in place of one for `target_fps`.
     """
-    ours = _our_steps(ExtraOptions(approximate, samples))
+    ours = _our_steps(ExtraOptions(approximate, samples, fastest))
     if steps is None:
         steps = upstream.builder_module("build_dataflow_config").default_build_dataflow_steps
     listed = [(step, _our_version(_stock_name(step), ours)) for step in steps]
@@ -37,13 +42,13 @@ def replace_steps(
     return [replacement or step for step, replacement in listed]
 
 
-def put_steps_into(cfg: Any, *, approximate: bool = False, samples: int | None = None) -> None:
+def put_steps_into(cfg: Any, *, approximate: bool = False, samples: int | None = None, fastest: bool = False) -> None:
     """Make `cfg.steps` a list of functions with ours in place, and check `start_step` and `stop_step` against it.
 
     ESTIMATE_STEP works as `stop_step` on every FINN.
     """
     resolve = upstream.builder_module("build_dataflow").resolve_build_steps
-    cfg.steps = replace_steps(cfg.steps, approximate=approximate, samples=samples)
+    cfg.steps = replace_steps(cfg.steps, approximate=approximate, samples=samples, fastest=fastest)
     without_injections = copy.copy(cfg)  # the builder injects them itself
     without_injections.inject_steps_before = without_injections.inject_steps_after = {}
     try:

@@ -10,7 +10,9 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.transformation.infer_datatypes import InferDataTypes
 
 from qonnx_ext import pipelines
+from qonnx_ext.errors import ModelError
 from qonnx_ext.finn import upstream, user_files
+from qonnx_ext.finn.boards import fpga_of_configuration
 from qonnx_ext.finn.checking import (
     ExtraOptions,
     Step,
@@ -23,13 +25,14 @@ from qonnx_ext.finn.configuration import WARNED_ABOUT, options_of
 from qonnx_ext.finn.floorplan import floorplan_without_cycles
 from qonnx_ext.finn.journal import Topic, tell, warn
 from qonnx_ext.finn.partition import has_foreign_layers, is_placed_by_hand, numbered, specialized, write_partition
+from qonnx_ext.finn.searching import with_searched_design
 from qonnx_ext.graph.editor import Editor, Fact
 from qonnx_ext.graph.exchange import open_model
-from qonnx_ext.graph.runner import rewrite, run
+from qonnx_ext.graph.runner import rewrite
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.design import Design
-from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
+from qonnx_ext.hardware.folding import hold_to_constraints
 from qonnx_ext.hardware.pipeline import Pipeline, UnknownSchedule
 from qonnx_ext.hardware.record import record_for
 from qonnx_ext.hardware.requantization import Replacement, approximate_tables
@@ -135,7 +138,7 @@ def step_create_dataflow_partition(model: ModelWrapper, cfg: Any, extra: ExtraOp
 @build_step
 def step_specialize_layers(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> ModelWrapper:
     """Let FINN choose HLS or RTL, and warn of entries that match no layer and of RTL that this FINN gets wrong."""
-    result = specialized(model, cfg)
+    result = specialized(model, cfg, user_files.folding_entries(cfg))
     user_files.report_unmatched_entries(cfg.specialize_layers_config_file, numbered(model))
     in_rtl = [node for node in result.graph.node if node.op_type.endswith("_rtl")]
     for fault in options_of(cfg).target.faults:
@@ -146,20 +149,14 @@ def step_specialize_layers(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -
 
 @build_step
 def step_target_fps_parallelization(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> ModelWrapper:
-    """Give each layer the cheapest folding that works and meets `target_fps`."""
-    budget, options = cfg._resolve_cycles_per_frame(), options_of(cfg)
-    if budget is None:
+    """Search for the design that meets `target_fps` and strains the part least, or for the fastest that fits."""
+    if cfg.target_fps is None and not extra.fastest:
         return model
-
-    def fold(editor: Editor) -> None:
-        run(editor, partial(set_datatypes, options=options))  # the widths of the streams limit the folding
-        max_weight_bits, relaxes = cfg.mvau_wwidth_max, cfg.folding_two_pass_relaxation
-        fold_for_cycles(editor, options.target, upstream.cycles_of, budget, max_weight_bits, relaxes)
-        editor.facts |= Fact.TYPED | Fact.FOLDED
-
     if has_foreign_layers(model):
+        if extra.fastest:
+            raise ModelError("the fastest design cannot be found with layers that only FINN knows; give a frame rate")
         model = user_files.run_stock_step("step_target_fps_parallelization", model, cfg)
-    result = numbered(rewrite(model, fold))
+    result = with_searched_design(model, cfg, extra.fastest)
     user_files.write_folding_template(result, cfg)
     return result
 
@@ -186,14 +183,19 @@ def step_minimize_bit_width(model: ModelWrapper, cfg: Any, extra: ExtraOptions) 
 
 @build_step
 def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> ModelWrapper:
-    """Run FINN's step with the cycles of all layers counted, and warn if `target_fps` is missed."""
+    """Run FINN's step with the cycles of all layers counted, and warn of a missed rate and of unsafe foldings."""
     write_reports = upstream.stock("step_generate_estimate_reports")
     if any(record_for(node.op_type).is_decomposed_by_finn for node in model.graph.node):
         # FINN reports only on the layers that it later makes of these.
         reported = write_reports(upstream.stock("step_transpose_decomposition")(model, cfg), cfg)
     else:
         reported = model = write_reports(model, cfg)
-    _warn_of_missed_rate(reported, cfg)
+    design = Design.of(open_model(reported).graph)
+    _warn_of_missed_rate(design, cfg)
+    fabric = fpga_of_configuration(cfg).fabric
+    for layer in design.layers:
+        if hazard := layer.hazard(fabric):
+            warn(f"{layer.name} may compute wrongly: {hazard}")
     return model
 
 
@@ -236,11 +238,10 @@ def _with_checked_folding(model: ModelWrapper, cfg: Any) -> ModelWrapper:
     return model if _still_holds(Fact.FOLDED, model) else rewrite(model, check_folding)
 
 
-def _warn_of_missed_rate(model: ModelWrapper, cfg: Any) -> None:
+def _warn_of_missed_rate(design: Design, cfg: Any) -> None:
     """Go by the timing model or, if a layer has no schedule, by the cycles that FINN has noted in the layers."""
     if cfg.target_fps is None:
         return
-    design = Design.of(open_model(model).graph)
     try:
         slowest, cycles = Pipeline.of(design).slowest
     except UnknownSchedule:

@@ -6,6 +6,7 @@ written for stock FINN needs them left out, while a file that one of our builds 
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import json
@@ -16,6 +17,7 @@ from typing import Any
 import onnx
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op.registry import getCustomOp
+from qonnx.util.basic import remove_by_name
 
 from qonnx_ext import pipelines
 from qonnx_ext.errors import ModelError
@@ -28,11 +30,13 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.files import write_atomically
 from qonnx_ext.hardware.folding import hold_to_constraints
+from qonnx_ext.hardware.record import Folding
 from qonnx_ext.hardware.requantization import approximate_tables
 from qonnx_ext.targets import Options
 
+_FOLDINGS = ("PE", "SIMD", "parallel_window")
 _FOLDING_ATTRIBUTES = [
-    *("PE", "SIMD", "parallel_window", "ram_style", "ram_style_thresholds", "resType", "mem_mode"),
+    *(*_FOLDINGS, "ram_style", "ram_style_thresholds", "resType", "mem_mode"),
     *("runtime_writeable_weights", "depth_trigger_uram", "depth_trigger_bram", "EmbFold", "SeqFold"),
 ]
 _ADDED_LATER = ("Defaults", "StreamingFIFO", "StreamingDataWidthConverter", "IODMA", "InnerShuffle", "OuterShuffle")
@@ -89,7 +93,7 @@ def _misfit(editor: Editor, cfg: Any, approximate: bool, options: Options) -> _M
         entries = _layers_named(folding)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # FINN's, of entries that do not suit this design
-            partition = specialized(partition, cfg)
+            partition = specialized(partition, cfg, entries)
             is_possible = _takes_folding(partition, folding, options)
         pairs.insert(0, (entries, [node.name for node in partition.graph.node if _has_folding_entry(node)]))
 
@@ -124,6 +128,33 @@ def _layers_named(path: str | Path | dict[str, Any]) -> list[str]:
         return [name for name in entries if not name.startswith(_ADDED_LATER)]
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ModelError(f"cannot read the configuration {str(path)!r}: {error}") from error
+
+
+def folding_entries(cfg: Any) -> list[str]:
+    """List the layers that the folding file names, if there is one."""
+    return [] if cfg.folding_config_file is None else _layers_named(cfg.folding_config_file)
+
+
+def with_folding_file(model: ModelWrapper, cfg: Any) -> tuple[ModelWrapper, dict[str, Folding]]:
+    """Return the model with all of the folding file's settings but the foldings, and those by the layer's name."""
+    if cfg.folding_config_file is None:
+        return model, {}
+
+    def take_folding(node: onnx.NodeProto) -> Folding:
+        folding = {found.name: found.i for found in node.attribute if found.name in _FOLDINGS}
+        for name in folding:
+            remove_by_name(node.attribute, name)
+        return folding
+
+    bare = numbered(copy.deepcopy(model))
+    present = list(map(take_folding, bare.graph.node))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # FINN's, which the next step gives
+        result = bare.transform(upstream.stock("ApplyConfig")(cfg.folding_config_file), cleanup=False)
+    in_file = {node.name: take_folding(node) for node in result.graph.node}
+    for node, folding in zip(result.graph.node, present):
+        node.attribute.extend(onnx.helper.make_attribute(name, number) for name, number in folding.items())
+    return result, in_file
 
 
 def report_unmatched_entries(path: str | Path | None, model: ModelWrapper) -> None:

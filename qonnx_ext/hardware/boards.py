@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qonnx_ext.errors import ModelError
 from qonnx_ext.hardware.fabric import DMA, RESOURCES, Fabric, Family, Resources
 
-__all__ = ["BOARDS", "RESOURCES", "Fpga", "fpga_of_board", "fpga_of_part"]
+__all__ = ["BOARDS", "RESOURCES", "TYPICAL_TOTALS", "Fpga", "fpga_of_board", "fpga_of_part"]
 
 ZYNQ, ALVEO = "vivado_zynq", "vitis_alveo"  # FINN's names for its ways to a bitfile
 
@@ -52,6 +52,7 @@ _DEVICES = {
     "xcve2802": Resources(520_704, 1_200, 264, 1_312),
     "xcv80": Resources(2_574_208, 7_482, 1_925, 10_848),
 }
+TYPICAL_TOTALS = _DEVICES["xczu3eg"]  # they weigh the resources against each other where no part does
 # What FINN's `platforms` leave to the kernels of an Alveo. The rest of the device is its shell.
 _BESIDE_THE_SHELL = {
     "xcu50": Resources(742_560, 2_256, 608, 5_352),

@@ -67,6 +67,11 @@ class Design:
         read = {stream.tensor.name for stream in streams}
         return streams + [stream for name, stream in written.items() if name not in read]
 
+    @property
+    def streams_to_host(self) -> int:
+        """The number of the hardware's inputs and outputs."""
+        return sum(stream.writer is None or stream.reader is None for stream in self.streams)
+
     @functools.cached_property
     def readers(self) -> dict[int, list[int]]:
         """For the index of a layer, the indices of the layers that read it."""

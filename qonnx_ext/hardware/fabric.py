@@ -12,6 +12,7 @@ from qonnx_ext.hardware.lut_prices import LUT_PRICES
 RESOURCES = ("LUT", "BRAM_18K", "URAM", "DSP")  # as FINN's reports name them
 
 LUT_WORDS = 64  # a LUT holds so many words of one bit
+MAX_LUT_MEMORY_WORDS = 1024  # the search makes no deeper table of LUTs, since its multiplexers would be slow
 URAM_WORDS, URAM_BITS = 4096, 72
 _BRAM_SHAPES = ((512, 36), (1024, 18), (2048, 9), (4096, 4), (8192, 2), (16384, 1))  # words and bits of a BRAM_18K
 

@@ -1,20 +1,19 @@
-"""PE and SIMD of each layer: the foldings that work, the cheapest for a frame rate, and the last check."""
+"""PE and SIMD of each layer: the foldings that work, and the last check."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.values import is_finn_layer, make_attributes, set_attributes
-from qonnx_ext.hardware.design import Design, Port, Stream
-from qonnx_ext.hardware.layers.converter import WidthConverter
+from qonnx_ext.graph.values import is_finn_layer, set_attributes
+from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.record import Folding, Layer, UnknownLayer
 from qonnx_ext.targets import Target
 
@@ -36,6 +35,10 @@ class Unit:
         """The layer's folding, with the window generator's `parallel_window`."""
         switches = {name: self.window.folding[name] for name in self.window.switches()} if self.window else {}
         return self.layer.folding | switches
+
+    @property
+    def lanes(self) -> int:
+        return self.layer.pe * self.layer.simd
 
     def folded(self, folding: Folding) -> Unit:
         if self.window is None:
@@ -85,89 +88,10 @@ def units_of(design: Design) -> list[Unit]:
     return units
 
 
-def fold_for_cycles(
-    editor: Editor, target: Target, cycles: Callable[[ir.Node], int], budget: int, max_weight_bits: int, relaxes: bool
-) -> None:
-    """Give each layer its cheapest folding within a budget of cycles a frame, or else its fastest.
-
-    `cycles` is FINN's own count, for the layers without a schedule. `max_weight_bits` is FINN's
-    `mvau_wwidth_max`. With `relaxes`, a layer that misses the budget sets it for the others.
-    """
-    nodes = _nodes_by_output(editor)
-
-    def cycles_of(layer: Layer) -> int:
-        return layer.cycles() or cycles(_folded_copy(nodes[layer.outputs[0].name], layer.folding))
-
-    def timed_foldings(unit: Unit) -> list[tuple[int, Unit]]:
-        """List the foldings that work with their cycles, up to the first within the budget."""
-        timed: list[tuple[int, Unit]] = []
-        for folded in _within_weight_width(unit, target, max_weight_bits):
-            timed.append((max(map(cycles_of, folded.layers)), folded))
-            if timed[-1][0] <= budget:
-                break
-        return timed
-
-    units = list(_foldable_units(editor, target))
-    timings = [timed_foldings(unit) for unit in units]
-    fewest_cycles = [min(count for count, _ in timed) for timed in timings]
-    slowest = max(fewest_cycles, default=0)
-    allowed = [max(budget, slowest if relaxes else fewest) for fewest in fewest_cycles]
-    chosen = [next(unit for count, unit in timed if count <= most) for timed, most in zip(timings, allowed)]
-
-    @functools.cache
-    def choices(index: int) -> list[Unit]:
-        working = _within_weight_width(units[index], target, max_weight_bits)
-        return [unit for unit in working if max(map(cycles_of, unit.layers)) <= allowed[index]]
-
-    _speed_up_converters(Design.of(editor.graph), chosen, choices, allowed)
-    for layer in (layer for unit in chosen for layer in unit.layers):
-        set_attributes(nodes[layer.outputs[0].name], layer.folding | {"cycles_estimate": cycles_of(layer)})
-
-
-def _speed_up_converters(
-    design: Design, chosen: list[Unit], choices: Callable[[int], list[Unit]], allowed: list[int]
-) -> None:
-    """Replace chosen units where the width converter between two of them would be slower than they may be.
-
-    That happens only where neither width divides the other. A unit only ever moves on to a dearer choice.
-    """
-    unit_of = {layer.outputs[0].name: index for index, unit in enumerate(chosen) for layer in unit.layers}
-
-    def index_at(port: Port | None) -> int | None:
-        return None if port is None else unit_of.get(design.layers[port.layer].outputs[0].name)
-
-    def converter_cycles(stream: Stream, writer: Unit, reader: Unit) -> int:
-        assert stream.writer and stream.reader
-        words_in = writer.layer.output_words(stream.writer.position)
-        words_out = reader.layers[0].input_words(stream.reader.position)
-        return WidthConverter.between(stream.tensor, words_in, words_out).schedule().cycles
-
-    def onwards(index: int) -> list[Unit]:
-        return list(itertools.dropwhile(lambda unit: unit.folding != chosen[index].folding, choices(index)))
-
-    is_settled = False
-    while not is_settled:
-        is_settled = True
-        for stream in design.streams:
-            writer, reader = index_at(stream.writer), index_at(stream.reader)
-            if writer is None or reader is None or writer == reader:
-                continue
-            most = max(allowed[writer], allowed[reader])
-            if converter_cycles(stream, chosen[writer], chosen[reader]) > most:
-                pairs = sorted(itertools.product(onwards(writer), onwards(reader)), key=_lanes)
-                if fast := next((pair for pair in pairs if converter_cycles(stream, *pair) <= most), None):
-                    chosen[writer], chosen[reader] = fast
-                    is_settled = False
-
-
-def _lanes(units: Iterable[Unit]) -> int:
-    return sum(unit.layer.pe * unit.layer.simd for unit in units)
-
-
 def hold_to_constraints(editor: Editor, target: Target) -> list[str]:
     """Give a layer that breaks a constraint the nearest folding that works and is no slower. Return what changed."""
     nodes, changes = _nodes_by_output(editor), []
-    for unit in _foldable_units(editor, target):
+    for unit in foldable_units(Design.of(editor.graph), target):
         present, limits = unit.folding, unit.layer.limits()
         for name, limit in limits.items():
             if present[name] < 1 or limit % present[name]:
@@ -187,30 +111,18 @@ def hold_to_constraints(editor: Editor, target: Target) -> list[str]:
     return changes
 
 
-def _foldable_units(editor: Editor, target: Target) -> Iterator[Unit]:
-    for unit in units_of(Design.of(editor.graph)):
+def foldable_units(design: Design, target: Target) -> Iterator[Unit]:
+    """Give the units, and refuse one that no folding suits."""
+    for unit in units_of(design):
         if why := unit.why_unfoldable(target):
             fix = "change its number of channels, or its implementation in the specialization file"
             raise ModelError(f"no folding suits {_label(unit.layer)}, since {why}; {fix}")
         yield unit
 
 
-def _within_weight_width(unit: Unit, target: Target, max_bits: int) -> Iterator[Unit]:
-    """Give the foldings that work and keep to the limit. If none keeps to it, give those that pass it least."""
-    if next(unit.working(target)).layer.weight_width() > max_bits:
-        max_bits = max(max_bits, min(folded.layer.weight_width() for folded in unit.working(target)))
-    return (folded for folded in unit.working(target) if folded.layer.weight_width() <= max_bits)
-
-
 def _nodes_by_output(editor: Editor) -> dict[str | None, ir.Node]:
     """Unlike the names of nodes, those of tensors are unique."""
     return {node.outputs[0].name: node for node in editor.graph if is_finn_layer(node)}
-
-
-def _folded_copy(node: ir.Node, folding: Folding) -> ir.Node:
-    """Make a node outside the graph, from which FINN can read a layer's attributes."""
-    attributes = [*node.attributes.values(), *make_attributes(folding)]
-    return ir.Node(node.domain, node.op_type, [], attributes, num_outputs=0, name=node.name)
 
 
 def _label(layer: Layer) -> str:

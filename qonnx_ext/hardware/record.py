@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from qonnx_ext.hardware.datatypes import OutputType, Typing
 
 Folding = dict[str, int]  # by attribute: PE, SIMD and parallel_window
+Settings = Mapping[str, int | str]  # any attributes
 Record = TypeVar("Record", bound="type[Layer]")
 
 RECORDS: dict[str, type[Layer]] = {}  # by FINN's name for the layer, without `_hls` or `_rtl`
@@ -50,7 +51,11 @@ class Tensor:
 
     @property
     def element_bits(self) -> int:
-        return _bits_of(self.datatype)
+        return bits_of(self.datatype)
+
+    @property
+    def bits(self) -> int:
+        return self.size * self.element_bits
 
     @functools.cached_property
     def extremes(self) -> tuple[float, float]:
@@ -67,6 +72,11 @@ class Tensor:
         if not DataType[self.datatype].is_integer():
             return self.element_bits
         return min(self.element_bits, max(1, int(highest - lowest).bit_length()))
+
+    @functools.cached_property
+    def is_narrow(self) -> bool:
+        """Whether no element has the lowest value of its datatype."""
+        return self.extremes[0] > DataType[self.datatype].min()
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,7 @@ class Layer:
     reads_depthwise_windows: ClassVar[bool] = False
     is_window_generator: ClassVar[bool] = False
     is_decomposed_by_finn: ClassVar[bool] = False  # whether a later step of FINN's makes other layers of it
+    has_choice_of_style: ClassVar[bool] = False  # whether `styles` may list more than FINN's choice
     is_measured: ClassVar[bool] = False  # whether its resources were held against Vivado's, or only reasoned
     rtl_fault: ClassVar[Fault | None] = None  # on a target with this fault, the RTL style may compute wrongly
 
@@ -132,14 +143,31 @@ class Layer:
         numbers = {name: self.attributes.get(name) or 1 for name in self.limits()}
         return numbers | {name: self.attributes.get(name, 0) for name in self.switches()}
 
-    def folded(self, folding: Folding) -> Layer:
-        """Return the same layer with another folding."""
-        return replace(self, attributes={**self.attributes, **folding})
+    @property
+    def is_writeable(self) -> bool:
+        """Whether the driver writes its weights or thresholds."""
+        return bool(self.attributes.get("runtime_writeable_weights"))
+
+    def folded(self, settings: Settings) -> Layer:
+        """Return the same layer with another folding, or other settings."""
+        return replace(self, attributes={**self.attributes, **settings})
+
+    def styles(self, fabric: Fabric, target: Target) -> list[str]:
+        """List the styles among which the search may choose."""
+        return [self.style]
+
+    def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
+        """List what the search may choose beside the folding, none of which changes the timing. One of each list."""
+        return []
 
     def violations(self, target: Target, readers: Sequence[Layer]) -> Iterator[str]:
         """Name each constraint that its folding breaks, given that PE and SIMD divide what they must."""
         if self.style != "rtl" and max(self.word_widths()) > MAX_WORD_BITS:
             yield f"a stream of an HLS layer has at most {MAX_WORD_BITS} bits"
+
+    def hazard(self, fabric: Fabric) -> str | None:
+        """Say how its folding may give wrong results, though FINN takes it. The search avoids that if it can."""
+        return None
 
     def input_elements(self, port: int) -> int:
         """Return the number of elements in a word of this input."""
@@ -258,5 +286,5 @@ def read_layer(node: ir.Node, default_datatype: str = FLOAT) -> Layer:
 
 
 @functools.cache
-def _bits_of(datatype: str) -> int:
+def bits_of(datatype: str) -> int:
     return DataType[datatype].bitwidth()

@@ -13,7 +13,7 @@ from qonnx_ext.hardware.layers.converter import converter_resources
 from qonnx_ext.hardware.layers.fifo import fifo_resources
 from qonnx_ext.hardware.nodes import DEFAULT_FIFO_DEPTH
 from qonnx_ext.hardware.record import UnknownLayer
-from qonnx_ext.targets import FINN_PLUS, Target
+from qonnx_ext.targets import Target
 
 CAVEAT = (
     "Resources are estimated, not synthesized. On public builds that it was not fitted to, the model's LUTs were off "
@@ -94,7 +94,7 @@ def usage_of(design: Design, fpga: Fpga, target: Target) -> Usage:
         layers={layer.name: layer.resources(fabric) for layer in design.layers},
         fifos=fifos,
         converters=converters,
-        shell=fpga.shell(sum(stream.writer is None or stream.reader is None for stream in design.streams)),
+        shell=fpga.shell(design.streams_to_host),
         reasoned=tuple(layer.name for layer in design.layers if not layer.is_measured),
         unknown=tuple(layer.name for layer in design.layers if isinstance(layer, UnknownLayer)),
         has_sized_fifos=any(stream.depth > DEFAULT_FIFO_DEPTH for stream in design.streams),
@@ -120,4 +120,4 @@ def _fifos(stream: Stream, fabric: Fabric, target: Target) -> Resources:
         places = [(port.depth, port.width or 0) for port in ports]
     else:
         places = [(stream.depth, max(port.width or stream.tensor.element_bits for port in ports))]
-    return sum((fifo_resources(fabric, *place, is_xilinx=target.name != FINN_PLUS.name) for place in places), NOTHING)
+    return sum((fifo_resources(fabric, *place, target.has_xilinx_fifos) for place in places), NOTHING)

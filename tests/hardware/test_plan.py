@@ -1,6 +1,5 @@
 """The plan, its datatypes and its folding, for each target. No FINN is needed."""
 
-import functools
 import math
 
 import numpy as np
@@ -15,11 +14,10 @@ from qonnx_ext.graph.values import attribute, constant_of, datatype_of, inputs_o
 from qonnx_ext.hardware.cost import cost_of_graph
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.design import Design
-from qonnx_ext.hardware.folding import fold_for_cycles, hold_to_constraints
+from qonnx_ext.hardware.folding import hold_to_constraints
 from qonnx_ext.hardware.layers.window import Axis, SlidingWindow
 from qonnx_ext.hardware.requantization import fit_requant
 from qonnx_ext.hardware.selection.obstacles import why_on_host
-from qonnx_ext.hardware.timing import timing_of
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.targets import FINN_DEV, FINN_MAIN, FINN_PLUS, TARGETS, Options
@@ -175,31 +173,6 @@ def test_an_hls_mvau_gets_the_simd_that_its_width_needs():
     set_attributes(layers(editor)[0], {"SIMD": 4})
     with pytest.raises(ModelError, match="must divide 3093"):
         hold_to_constraints(editor, FINN_PLUS)
-
-
-@pytest.mark.parametrize(("budget", "folding"), [(105, (1, 1)), (96, (2, 1)), (33, (4, 1)), (15, (4, 4)), (1, (6, 8))])
-def test_folding_takes_the_smallest_pe_and_simd_that_meet_the_budget(budget, folding):
-    """An HLS MVAU takes 9 cycles to restart."""
-    g = Graph()
-    editor = hardware(g.model(g.dense(g.quant(g.input(1, 12)), 8)))
-    pipelines.run(
-        editor,
-        functools.partial(
-            fold_for_cycles, target=FINN_PLUS, cycles=None, budget=budget, max_weight_bits=24, relaxes=True
-        ),
-    )
-    assert (attribute(layers(editor)[0], "SIMD"), attribute(layers(editor)[0], "PE")) == folding
-
-
-def test_folding_leaves_no_width_converter_slower_than_the_budget():
-    """Alone, the first layer would take PE=3 and the second SIMD=2, and a converter between them 64 cycles."""
-    g = Graph()
-    editor = hardware(g.model(g.dense(g.dense(g.quant(g.input(1, 1)), 96), 1)))
-    first, second = layers(editor)
-    first.op_type, second.op_type = "MVAU_hls", "MVAU_rtl"
-    fold_for_cycles(editor, FINN_PLUS, None, budget=50, max_weight_bits=36, relaxes=True)
-    assert (attribute(first, "PE"), attribute(second, "SIMD")) == (3, 3)
-    assert timing_of(Design.of(editor.graph)).cycles <= 50
 
 
 @given(*(st.integers(1, 12),) * 3, st.integers(1, 3))

@@ -6,7 +6,7 @@ import pytest
 from qonnx.core.modelwrapper import ModelWrapper
 
 from benchmarks import fit_resources
-from qonnx_ext.finn.estimation import estimate_resources
+from qonnx_ext.finn import estimate_resources
 from qonnx_ext.graph.exchange import close_model
 from qonnx_ext.hardware.boards import BOARDS, Fpga, fpga_of_board
 from qonnx_ext.hardware.design import Design

@@ -56,3 +56,8 @@ def converter_resources(fabric: Fabric, width_in: int, width_out: int) -> Resour
     gathered = math.lcm(width_in, width_out)
     loops = 2 * (gathered > max(width_in, width_out))  # Xilinx FINN then gathers and hands out in HLS
     return fabric.logic(rtl_layer=1, hls_layer=loops, register_bit=gathered if gathered > width_out else 0)
+
+
+def converter_cycles(words_in: int, words_out: int) -> int:
+    """Return the cycles a frame of the schedule above, without making it."""
+    return words_in + words_out - math.gcd(words_in, words_out)

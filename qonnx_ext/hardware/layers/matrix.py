@@ -9,19 +9,18 @@ from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
-from qonnx.core.datatype import DataType
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import attribute, constant_of, input_of, is_finn_layer, set_attributes, set_datatype
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
-from qonnx_ext.hardware.fabric import NOTHING, Fabric, Family, Resources, in_whole_bytes
+from qonnx_ext.hardware.fabric import MAX_LUT_MEMORY_WORDS, NOTHING, Fabric, Family, Resources, in_whole_bytes
 from qonnx_ext.hardware.layers.thresholding import output_levels, table_of
 from qonnx_ext.hardware.nodes import is_rtl
-from qonnx_ext.hardware.record import Folding, Layer, record_of
+from qonnx_ext.hardware.record import Folding, Layer, Settings, bits_of, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops
 from qonnx_ext.ops.ranges import Range, declared_range, weighted_sum_range
-from qonnx_ext.targets import Fault, Target
+from qonnx_ext.targets import MAX_INTEGER_BITS, Fault, Target
 
 MAX_HLS_FOLDS = 1024  # the most words that an HLS MVAU takes for one input vector
 _AXI_LITE_LUTS = 400  # for the port by which the driver writes weights, and its share of the interconnect; reasoned
@@ -96,6 +95,28 @@ class _WithWeights(Layer):
         adders = max(1, (self.simd - 1).bit_length())
         return replace(schedule, latency=schedule.latency + 6 + adders)
 
+    def hazard(self, fabric: Fabric) -> str | None:
+        """The RTL's pipeline never stops, and the queue behind it is too short for a pipeline full of results.
+
+        On a Versal that queue may hold only four, however deep the tree of adders is.
+        """
+        pipeline = 4 + max(1, (self.simd - 1).bit_length())
+        cycles_a_result = (pipeline + 1) // 4 + 1 if fabric.family is Family.VERSAL else 2
+        if self.style != "rtl" or self.terms // self.simd >= cycles_a_result:
+            return None
+        fix = f"a SIMD of at most {self.terms // cycles_a_result}, or " * (self.terms >= cycles_a_result)
+        return f"FINN's RTL can lose results at this SIMD while its output is held up; give it {fix}the style 'hls'"
+
+    def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
+        is_binary = 1 in (self.inputs[0].element_bits, self.inputs[1].element_bits)
+        multipliers: list[Settings] = [{"resType": "lut"}, {"resType": "dsp"}]
+        has_memory = self.attributes.get("mem_mode", "internal_decoupled") == "internal_decoupled"
+        return [multipliers] * (self.style == "hls" and not is_binary) + [self._memories(fabric)] * has_memory
+
+    def _memories(self, fabric: Fabric) -> list[Settings]:
+        styles = ["block"] + ["distributed"] * (self._weight_words <= MAX_LUT_MEMORY_WORDS)
+        return [{"ram_style": style} for style in styles + ["ultra"] * (fabric.family is Family.VERSAL)]
+
     def resources(self, fabric: Fabric) -> Resources:
         arithmetic = self._rtl_arithmetic(fabric) if self.style == "rtl" else self._hls_arithmetic(fabric)
         return arithmetic + self._weights(fabric) + self._input_buffer(fabric) + self._thresholds(fabric)
@@ -106,7 +127,7 @@ class _WithWeights(Layer):
 
     @property
     def _sum_bits(self) -> int:
-        return DataType[self.attributes.get("accDataType", "INT32")].bitwidth()
+        return bits_of(self.attributes.get("accDataType", "INT32"))
 
     def _weights(self, fabric: Fabric) -> Resources:
         """One memory gives the weights of all PEs. Unless they are embedded, a streamer with a queue reads it."""
@@ -118,8 +139,7 @@ class _WithWeights(Layer):
             return queue
         style, banks = self.attributes.get("ram_style", "auto"), 2 if mode == "dynamic" else 1
         memory = fabric.memory(banks * self._weight_words, in_whole_bytes(bits), style, is_dual_port=banks > 1)
-        is_writeable = self.attributes.get("runtime_writeable_weights")
-        return memory + queue + Resources(lut=_AXI_LITE_LUTS + bits if is_writeable else 0)
+        return memory + queue + Resources(lut=_AXI_LITE_LUTS + bits if self.is_writeable else 0)
 
     def _input_buffer(self, fabric: Fabric) -> Resources:
         return NOTHING
@@ -147,7 +167,7 @@ class _WithWeights(Layer):
     def _rtl_arithmetic(self, fabric: Fabric) -> Resources:
         """Several PEs share a DSP, each in a lane of its wide operand. A Versal's can sum three products instead."""
         source, weights = self.inputs[:2]
-        spare_bits = fabric.dsp_bits - weights.element_bits - (not self._has_narrow_weights)
+        spare_bits = fabric.dsp_bits - weights.element_bits - (not weights.is_narrow)
         lanes = 1 + max(0, spare_bits) // (weights.element_bits + source.element_bits - 1)
         has_bytes = weights.element_bits <= 8 and source.element_bits <= 9
         around = fabric.logic(rtl_matrix=1, adder_bit=self.pe * self._sum_bits)
@@ -157,11 +177,6 @@ class _WithWeights(Layer):
         tree_bits = self.pe * (self.simd - 1) * min(self._sum_bits, fabric.dsp_bits // lanes + 2)
         return around + Resources(dsp=math.ceil(self.pe / lanes) * self.simd) + fabric.logic(tree_bit=tree_bits)
 
-    @property
-    def _has_narrow_weights(self) -> bool:
-        """Whether no weight has the lowest value of its datatype."""
-        return self.inputs[1].extremes[0] > DataType[self.inputs[1].datatype].min()
-
 
 @record_of("MVAU")
 class MVAU(_WithWeights):
@@ -169,6 +184,7 @@ class MVAU(_WithWeights):
 
     rtl_fault = Fault.STALLED_MVU_LOSES_INPUT
     default_multipliers = "lut"
+    has_choice_of_style = True
 
     def limits(self) -> Folding:
         return {"SIMD": self.attributes["MW"], "PE": self.attributes["MH"]}
@@ -221,6 +237,27 @@ class MVAU(_WithWeights):
         if self.style == "rtl":
             return fabric.memory(1 << (words - 1).bit_length(), bits, is_dual_port=True)
         return fabric.logic(kept_bit=words * bits, kept_word=words)
+
+    def styles(self, fabric: Fabric, target: Target) -> list[str]:
+        """RTL is offered only within what both FINNs with a sound one accept. It multiplies in DSPs."""
+        source, weights = self.inputs[:2]
+        if not self.style or weights.constant is None:
+            return [self.style]
+        has_rtl_types = all(tensor.element_bits in range(2, 9) for tensor in (source, weights))
+        is_narrow_enough = weights.is_narrow or fabric.family is not Family.SERIES_7
+        has_rtl_weights = weights.datatype.startswith("INT") and is_narrow_enough
+        holds_a_product = source.element_bits + weights.element_bits <= self._sum_bits <= MAX_INTEGER_BITS
+        is_plain = len(self.inputs) == 2 and self.rtl_fault not in target.faults
+        suits_rtl = self.style == "rtl" or (has_rtl_types and has_rtl_weights and holds_a_product and is_plain)
+        return ["rtl", "hls"] if suits_rtl else ["hls"]
+
+    def _memories(self, fabric: Fabric) -> list[Settings]:
+        """A bitfile cannot fill the URAM of an UltraScale+, and FINN's driver loads the weights of no VVAU."""
+        loaded: Settings = {"ram_style": "ultra", "runtime_writeable_weights": 1}
+        is_deep = self._weight_words > MAX_LUT_MEMORY_WORDS
+        return super()._memories(fabric) + [loaded] * (
+            is_deep and fabric.has_uram and fabric.family is Family.ULTRASCALE
+        )
 
 
 @record_of("VVAU")

@@ -9,14 +9,15 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.values import attribute, constant_of, input_of, set_attributes
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
-from qonnx_ext.hardware.fabric import NOTHING, Fabric, Resources
+from qonnx_ext.hardware.fabric import LUT_WORDS, MAX_LUT_MEMORY_WORDS, NOTHING, Fabric, Resources
 from qonnx_ext.hardware.nodes import FLOAT, is_rtl
-from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.hardware.record import Layer, Settings, record_of
 from qonnx_ext.hardware.schedule import Schedule
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import LARGEST_FLOAT, Range
 from qonnx_ext.targets import Fault
 
+_NEVER = 2**30  # a depth that no table has
 _ANY_FLOAT = Range.between(-LARGEST_FLOAT, LARGEST_FLOAT / 2)  # the largest stands for a threshold never reached
 
 
@@ -53,13 +54,22 @@ class Thresholding(Layer):
         search = self.inputs[1].shape[-1].bit_length() * (1 + self.attributes.get("deep_pipeline", 1))
         return replace(self.word_by_word(rtl_latency=search + 2), holds=search + 2 if self.style == "rtl" else 0)
 
+    def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
+        """The depth from which a table is in BRAM. FINN's own report counts URAM unless that has a depth too."""
+        rows, steps = self.inputs[1].shape[0], self.inputs[1].shape[-1]
+        deepest = max(1, rows // self.pe) << (steps.bit_length() - 1)
+        if self.style != "rtl" or deepest <= LUT_WORDS:
+            return []
+        depths = [depth for depth in (LUT_WORDS + 1, 256, MAX_LUT_MEMORY_WORDS + 1) if depth <= 4 * deepest + 1]
+        return [[{"depth_trigger_bram": depth, "depth_trigger_uram": _NEVER} for depth in depths]]
+
     def resources(self, fabric: Fabric) -> Resources:
         """Each PE of the RTL has a comparator and a table for each stage of its search. HLS has them for each step."""
         source, thresholds = self.inputs[:2]
         rows, steps = thresholds.shape[0], thresholds.shape[-1]
         folds = max(1, rows // self.pe)
-        is_writeable = self.attributes.get("runtime_writeable_weights")
-        store, bits = (fabric.memory, thresholds.element_bits) if is_writeable else (fabric.table, thresholds.live_bits)
+        store = fabric.memory if self.is_writeable else fabric.table
+        bits = thresholds.element_bits if self.is_writeable else thresholds.live_bits
         if self.style != "rtl":
             table = store(folds, bits, self.attributes.get("ram_style", "distributed"))
             # Comparisons with constants melt into one function of the input.

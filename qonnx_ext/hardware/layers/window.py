@@ -12,7 +12,7 @@ import numpy as np
 from qonnx_ext.graph.values import Shape
 from qonnx_ext.hardware.fabric import NOTHING, Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing
-from qonnx_ext.hardware.record import Layer, record_of
+from qonnx_ext.hardware.record import Layer, Settings, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, loops
 from qonnx_ext.targets import Target
 
@@ -52,6 +52,10 @@ class ConvolutionInputGenerator(Routing):
         if self.is_parallel or window.kernel == (1, 1):
             return _parallel_schedule(window, window.channels // self.simd)
         return _tap_by_tap_schedule(window, window.channels // self.simd)
+
+    def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
+        styles = ["distributed", "block"] + ["ultra"] * fabric.has_uram
+        return [[{"ram_style": style} for style in styles]] if self.style == "rtl" else []
 
     def resources(self, fabric: Fabric) -> Resources:
         """Counters around a ring buffer or, with `parallel_window`, around registers for the taps and line buffers."""

@@ -1,0 +1,75 @@
+"""The search in FINN's builds: what it writes, and what of the user's it keeps."""
+
+import json
+
+import pytest
+from qonnx.custom_op.registry import getCustomOp
+
+from qonnx_ext.finn import replace_steps, upstream
+from qonnx_ext.finn.journal import keep_journal
+from qonnx_ext.graph import build_folder
+from qonnx_ext.hardware.search import Findings
+from qonnx_ext.targets import Fault
+from tests.helpers.builder import Graph
+from tests.helpers.builds import NEEDS_FINN
+
+pytestmark = NEEDS_FINN
+SETTINGS = ("PE", "SIMD", "ram_style", "resType", "depth_trigger_bram", "outputDataType", "weightDataType")
+
+
+def dense_layers(*widths):
+    g = Graph()
+    x = g.quant(g.input(1, widths[0]))
+    for width in widths[1:-1]:
+        x = g.act(g.dense(x, width))
+    return g.model(g.dense(x, widths[-1]))
+
+
+def described(model):
+    def settings(layer):
+        return {name: layer.get_nodeattr(name) for name in SETTINGS if name in layer.get_nodeattr_types()}
+
+    return {node.name: settings(getCustomOp(node)) for node in model.graph.node}
+
+
+def findings(folder):
+    return Findings.from_dict(json.loads((folder / build_folder.SEARCH).read_text()))
+
+
+@pytest.mark.parametrize("fps", [None, 1000])
+def test_a_folding_file_brings_back_the_styles_that_the_search_chose(fps, build, tmp_path):
+    model, options = dense_layers(*[128] * 5), {"standalone_thresholds": True, "mvau_wwidth_max": 10_000}
+    searched = described(build(model, target_fps=3e6, **options)())
+    assert any(name.startswith("MVAU_hls") for name in searched)  # which FINN would make in RTL
+    path = next(tmp_path.rglob("auto_folding_config.json")).rename(tmp_path / "mine.json")
+    assert described(build(model, target_fps=fps, folding_config_file=str(path), **options)()) == searched
+
+
+def test_the_search_works_around_the_users_settings(build, tmp_path):
+    model, folding, styles = dense_layers(48, 48, 8), tmp_path / "folding.json", tmp_path / "styles.json"
+    styles.write_text(json.dumps({"Defaults": {"preferred_impl_style": ["hls", ["MVAU"]]}}))
+    options = {"standalone_thresholds": True, "target_fps": 1e6, "specialize_layers_config_file": str(styles)}
+    assert {"MVAU_hls_0", "MVAU_hls_1"} <= described(build(model, **options)()).keys()
+    users = {"SIMD": 1, "ram_style": "auto"}
+    folding.write_text(json.dumps({"Defaults": {"resType": ["lut", ["MVAU_hls"]]}, "MVAU_hls_0": users}))
+    layers = described(build(model, folding_config_file=str(folding), **options)())
+    assert layers["MVAU_hls_0"].items() >= (users | {"PE": 48, "resType": "lut"}).items()
+    assert layers["MVAU_hls_1"]["resType"] == "lut" and not findings(tmp_path).advice
+
+
+def test_a_script_can_ask_for_the_fastest_design_within_its_options(build, configuration, tmp_path):
+    steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=2, fastest=True)
+    layers = described(build(dense_layers(32, 4), steps=steps, target_fps=None, mvau_wwidth_max=16)())
+    assert [(layer["PE"], layer["SIMD"]) for layer in layers.values()] == [(4, 4)]
+    found = findings(tmp_path)
+    assert found.limit.startswith("mvau_wwidth_max=16") and found.best_fps == found.frontier[-1].fps
+
+
+def test_a_users_folding_that_can_lose_results_is_kept_with_a_warning(build, tmp_path):
+    if Fault.STALLED_MVU_LOSES_INPUT in upstream.installed_target().faults:
+        pytest.skip("this FINN's RTL MVAU gets a warning of its own")
+    (tmp_path / "folding.json").write_text(json.dumps({"MVAU_rtl_0": {"SIMD": 8}}))
+    with keep_journal() as journal:
+        layers = described(build(dense_layers(8, 4), folding_config_file=str(tmp_path / "folding.json"))())
+    assert layers["MVAU_rtl_0"]["SIMD"] == 8
+    assert any("MVAU_rtl_0 may compute wrongly" in message.text for message in journal.messages if message.is_warning)
