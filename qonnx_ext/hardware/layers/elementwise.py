@@ -25,7 +25,7 @@ from qonnx_ext.hardware.layers.routing import range_of_types
 from qonnx_ext.hardware.layers.thresholding import gives_bipolar, table_of
 from qonnx_ext.hardware.nodes import FLOAT, kind_of
 from qonnx_ext.hardware.record import Folding, Layer, record_of
-from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops
+from qonnx_ext.hardware.schedule import Schedule, Timetable, loops
 from qonnx_ext.ops.ranges import FLOAT_BITS, Range, declared_range
 from qonnx_ext.targets import Fault, Target
 
@@ -169,6 +169,7 @@ class LayerNorm(Layer):
 
     output_type = "outputDataType"
     parallelism = "SIMD"
+    pause = 0  # the cycles between two vectors
     # Each element is summed, centred, squared, summed again and divided. A vector has a root, and two means.
     each_element = FLOAT_CONVERT + FLOAT_ADD * 3 + FLOAT_MULTIPLY + FLOAT_DIVIDE
     each_vector = FLOAT_ADD * 3 + FLOAT_DIVIDE * 3
@@ -180,8 +181,10 @@ class LayerNorm(Layer):
     def schedule(self) -> Schedule:
         """It needs a whole vector before it gives a word. Of its two buffers for a vector, depths count on one."""
         vector = self.inputs[0].channels // self.simd
-        needed, taken = loops((vector, 0), step=vector), loops(start=-vector)
-        return Schedule(self.output_words(), [needed], [EVERY_CYCLE], [taken], latency=vector, stages=40)
+        step = vector + self.pause
+        needed, written = loops((vector, 0), step=step), loops((vector, 1), step=step)
+        taken = loops((vector, 1), step=step, start=-step)
+        return Schedule(self.output_words() // vector * step, [needed], [written], [taken], latency=vector, stages=40)
 
     def resources(self, fabric: Fabric) -> Resources:
         """It is three loops, with a buffer for a vector between each two."""
@@ -196,6 +199,7 @@ class HWSoftmax(LayerNorm):
 
     input_types = ("input_data_type",)
     output_type = ""
+    pause = 1  # in which its second loop fetches the maximum
     # Each element is compared with the largest, lowered by it, exponentiated, summed and divided.
     each_element = FLOAT_CONVERT + FLOAT_COMPARE + FLOAT_ADD * 2 + FLOAT_EXP + FLOAT_DIVIDE
     each_vector = FLOAT_COMPARE + FLOAT_ADD

@@ -60,7 +60,8 @@ class InnerShuffle(Shuffle):
 
     def schedule(self) -> Schedule:
         """It gives a word in every second cycle, as only three reads fit into the six cycles that each takes."""
-        page = math.prod(self.attributes["transpose_in_shape"][-2:]) // self.simd
+        shape = self.attributes.get("transpose_in_shape") or self.attributes["in_shape"]  # Xilinx dev has only that
+        page = math.prod(shape[-2:]) // self.simd
         needed, taken = loops((page, 0), step=2 * page), loops((page, 1), step=2 * page, start=-2 * page)
         return Schedule(2 * self.output_words(), [needed], [loops(step=2)], [taken], latency=7)
 
