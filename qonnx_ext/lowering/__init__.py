@@ -9,12 +9,24 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import input_of, inputs_of, is_constant, is_finn_layer, is_op, static_shape, values_read
-from qonnx_ext.lowering import elementwise, images, movement, products
+from qonnx_ext.graph.values import (
+    input_of,
+    inputs_of,
+    is_constant,
+    is_finn_layer,
+    is_op,
+    shape_of,
+    static_shape,
+    values_read,
+)
+from qonnx_ext.lowering import axes, elementwise, images, movement, products
 from qonnx_ext.lowering.views import Lowering, View
 from qonnx_ext.ops.elementwise import OP_TYPES
 from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.movement import MOVEMENTS, is_movement
+from qonnx_ext.ops.ranges import declared_range
+from qonnx_ext.ops.traits import Trait, has_trait
+from qonnx_ext.ops.windows import constant_padding, pooled_axes, zero_padding
 
 REFUSAL_KEY = "qonnx_ext.not_lowered"  # a node's metadata until it is planned: the cause and the message of a Refusal
 
@@ -25,8 +37,54 @@ def _gather(lowering: Lowering, node: ir.Node) -> None:
 
 
 def _pad(lowering: Lowering, node: ir.Node) -> None:
-    rule = movement.rearrange if is_movement(node) else images.pad
+    if is_movement(node):
+        return movement.rearrange(lowering, node)
+    source, amounts = input_of(node), constant_padding(node)[0]
+    is_lowered = lowering.is_image(source) and not amounts[:, [0, 3]].any()
+    pads_an_image = zero_padding(node) is not None and declared_range(source) and shape_of(source)[0] == 1
+    rule = images.pad if is_lowered or pads_an_image or not _is_between_layers(lowering, node) else axes.pad
     rule(lowering, node)
+
+
+def _resize(lowering: Lowering, node: ir.Node) -> None:
+    try:
+        images.upsample(lowering, node)
+    except Refusal as refusal:
+        if refusal.code is not Cause.INTERPOLATES or not is_movement(node) or not _is_between_layers(lowering, node):
+            raise
+        movement.rearrange(lowering, node)
+
+
+def _max_pool(lowering: Lowering, node: ir.Node) -> None:
+    rule = axes.max_pool if len(shape_of(input_of(node))) > 4 else images.max_pool
+    rule(lowering, node)
+
+
+def _reduction(lowering: Lowering, node: ir.Node) -> None:
+    source, reduced = input_of(node), pooled_axes(node)
+    shape, is_integer = shape_of(source), declared_range(source) is not None
+    kept = [size for axis, size in enumerate(shape) if axis not in reduced]
+    is_maximum = has_trait(node, Trait.MAXIMUM)
+    if is_maximum and len(shape) in (3, 4) and shape[0] == 1 and reduced == tuple(range(2, len(shape))):
+        images.max_pool(lowering, node)
+    elif node.op_type == "ReduceSum" and is_integer and kept and sum(size > 1 for size in kept) <= 1:
+        images.global_sum(lowering, node)
+    elif reduced and _is_between_layers(lowering, node):
+        axes.reduction(lowering, node)
+    else:
+        raise Refusal(
+            "it does not reduce integers over all pixels", Cause.UNSUPPORTED if is_integer else Cause.READS_FLOATS
+        )
+
+
+def _convolution(lowering: Lowering, node: ir.Node) -> None:
+    rule = products.volume_convolution if len(shape_of(input_of(node))) == 5 else products.convolution
+    rule(lowering, node)
+
+
+def _is_between_layers(lowering: Lowering, node: ir.Node) -> bool:
+    """Tell whether a node reads a stream and leads to a layer. Elsewhere, the host does it more cheaply."""
+    return input_of(node) in lowering.views and node in lowering.before_layers
 
 
 RULES: dict[str, Callable[[Lowering, ir.Node], None]] = {
@@ -37,11 +95,11 @@ RULES: dict[str, Callable[[Lowering, ir.Node], None]] = {
     "Concat": movement.concat,
     "Gather": _gather,
     "Pad": _pad,
-    **dict.fromkeys(("MaxPool", "GlobalMaxPool", "ReduceMax"), images.max_pool),
-    **dict.fromkeys(("Resize", "Upsample"), images.upsample),
+    "MaxPool": _max_pool,
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
     "QuantAvgPool2d": images.quantized_average_pool,
-    "ReduceSum": images.global_sum,
-    "Conv": products.convolution,
+    **dict.fromkeys(("GlobalMaxPool", "GlobalAveragePool", "ReduceMax", "ReduceMean", "ReduceSum"), _reduction),
+    "Conv": _convolution,
     "ConvTranspose": products.transposed_convolution,
     **dict.fromkeys(("MatMul", "XnorPopcountMatMul"), products.matmul),
 }

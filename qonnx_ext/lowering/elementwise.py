@@ -46,7 +46,7 @@ def _in_order_of(lowering: Lowering, view: View, operand: ir.Value, leader: ir.V
         return view.stream
     rank, data = len(shape_of(view.stream)), constant_of(operand)
     if data is None:
-        own = lowering.view_of(operand)
+        own = lowering.copies.get(operand) or lowering.view_of(operand)
         positions = with_rank(shrink(view.laid_out(own.positions)), rank)
         return lowering.stream_for(View(own.stream, positions))
     data = data if data.ndim == 0 else shrink(view.laid_out(data))

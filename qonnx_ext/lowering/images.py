@@ -32,30 +32,29 @@ def max_pool(lowering: Lowering, node: ir.Node) -> None:
     bounds, (_, height, width, channels) = integer_range(source), image_shape(source)
     if node.op_type == "MaxPool":
         window, shape = planar_window(node), image_shape(output)
-    elif pooled_axes(node) == tuple(range(2, len(shape_of(source)))):
-        window, shape = Window((height, width), (height, width), (1, 1), NO_PADS), (1, 1, 1, channels)
     else:
-        raise Refusal("it does not reduce over all pixels")
+        window, shape = Window((height, width), (height, width), (1, 1), NO_PADS), (1, 1, 1, channels)
     if len(node.outputs) > 1 or window.dilations != (1, 1):
         raise Refusal("FINN's pooling has no indices and no dilation")
+    set_image(lowering, output, max_pooled(lowering, image_of(lowering, source), window, shape, bounds))
+
+
+def max_pooled(lowering: Lowering, image: ir.Value, window: Window, shape: Shape, bounds: Range) -> ir.Value:
     # Hardware pads with 0, which has to be the lowest level. So signed levels are shifted up, and back afterwards.
     lowest = min(bounds.min, 0) if any(window.pads) else 0
-    image = _shifted(lowering, image_of(lowering, source), -lowest, highest=bounds.max - lowest)
+    image = _shifted(lowering, image, -lowest, highest=bounds.max - lowest)
     if window.pads[:2] != window.pads[2:]:  # MaxPoolNHWC pads evenly only
         image, window = padded(lowering, image, window.pads), replace(window, pads=NO_PADS)
     settings = {"kernel_shape": list(window.kernel), "strides": list(window.strides), "pads": list(window.pads)}
     pooled = as_stream(lowering.editor.add("MaxPoolNHWC", [image], shape, None, QONNX_DOMAIN, **settings), like=image)
-    set_image(lowering, output, _shifted(lowering, pooled, lowest, highest=bounds.max))
+    return _shifted(lowering, pooled, lowest, highest=bounds.max)
 
 
 def global_sum(lowering: Lowering, node: ir.Node) -> None:
-    """Sum the vectors of a stream, whatever their order."""
+    """Sum the vectors of a stream, whatever their order. They run along the one long axis that is kept."""
     source, output = input_of(node), node.outputs[0]
-    integer_range(source)
     shape = shape_of(source)
     kept_axes = [axis for axis in range(len(shape)) if axis not in pooled_axes(node)]
-    if not kept_axes or sum(shape[axis] > 1 for axis in kept_axes) > 1:
-        raise Refusal("it does not sum over all axes but the channels")
     vectors = lowering.vectors(source, axis=max(kept_axes, key=shape.__getitem__), in_order=False)
     own_shape = shape_of(vectors.stream)
     is_image = len(own_shape) == 4 and (own_shape[0], own_shape[3]) == (1, vectors.width)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 import numpy as np
@@ -9,10 +10,12 @@ import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import attribute, has_constant_parameters, input_of, inputs_of, is_constant, is_op, shape_of
+from qonnx_ext.lowering.axes import chosen
 from qonnx_ext.lowering.images import NO_PADS, cropped, sliding_windows
 from qonnx_ext.lowering.views import Lowering, View, as_stream, integer_range, numbered, stream_shape, typed_like
 from qonnx_ext.ops.builders import add_split
-from qonnx_ext.ops.movement import move_data
+from qonnx_ext.ops.movement import RESHAPES, move_data
+from qonnx_ext.ops.ranges import declared_range
 from qonnx_ext.ops.windows import Window
 
 
@@ -23,11 +26,21 @@ def rearrange(lowering: Lowering, node: ir.Node) -> None:
         raise Refusal("it does not rearrange a stream in a fixed way")
     for output, positions in zip(node.outputs, move_data(node, view.positions)):
         lowering.views[output] = View(view.stream, positions)
+    if (copy := lowering.copies.get(input_of(node))) is not None:
+        moved = move_data(node, copy.positions)
+        lowering.copies.update({output: View(copy.stream, positions) for output, positions in zip(node.outputs, moved)})
+    if node.op_type in (*RESHAPES, "Transpose"):
+        return
     if node.op_type in ("Split", "Slice"):
         _split_channels(lowering, node)
-    for output in node.outputs if node.op_type in ("Split", "Slice", "Gather") else ():
+    for output in node.outputs:
         if lowering.views[output].stream is view.stream and math.prod(shape_of(output)) < view.positions.size:
             _crop_pixels(lowering, node, output)
+        if lowering.views[output].stream is not view.stream:
+            lowering.copies.pop(output, None)
+        elif node in lowering.before_layers:
+            with contextlib.suppress(Refusal):  # a reader that needs the copy will then find the node itself refused
+                _copy_positions(lowering, node, output)
 
 
 def concat(lowering: Lowering, node: ir.Node) -> None:
@@ -105,6 +118,34 @@ def _crop_pixels(lowering: Lowering, node: ir.Node, output: ir.Value) -> None:
         image = sliding_windows(lowering, image, window, (1, len(rows), len(columns)), depthwise=False)
     positions = View.with_axis_last(image, kept_shape, channel_axis).positions
     lowering.views[output] = View(image, positions.reshape(shape_of(output)))
+
+
+def _copy_positions(lowering: Lowering, node: ir.Node, output: ir.Value) -> None:
+    """Make a stream for a fixed choice of positions along each axis, as reflected padding or a nearest Resize is."""
+    source, shape = input_of(node), shape_of(input_of(node))
+    taken = move_data(node, numbered(shape))[node.outputs.index(output)]
+    if node.op_type == "Gather":  # its indices may have any rank
+        axis = attribute(node, "axis", 0) % len(shape)
+        taken = taken.reshape(*shape[:axis], -1, *shape[axis + 1 :])
+    if taken.ndim != len(shape):
+        return
+    lines = [np.moveaxis(taken, axis, 0).reshape(size, -1)[:, 0] for axis, size in enumerate(taken.shape)]
+    choices = [np.unravel_index(line, shape)[axis] for axis, line in enumerate(lines)]
+    changed = [axis for axis, size in enumerate(shape) if not np.array_equal(choices[axis], np.arange(size))]
+    if not changed or not np.array_equal(numbered(shape)[np.ix_(*choices)], taken):
+        return
+    if declared_range(source) and len(changed) == 1 and _chooses_channels(lowering.views[source], changed[0]):
+        return
+    view = lowering.restorable_view(source)
+    for axis in sorted(changed, key=lambda axis: taken.shape[axis] / shape[axis]):  # so that streams stay short
+        view = chosen(lowering, view, axis, choices[axis])
+    lowering.copies[output] = View(view.stream, view.positions.reshape(shape_of(output)))
+
+
+def _chooses_channels(view: View, axis: int) -> bool:
+    """Tell whether an axis runs within the stream's vectors, where the next layer's weights can choose for free."""
+    width = shape_of(view.stream)[-1]
+    return view.positions.shape[axis] > 1 and not np.diff(view.positions // width, axis=axis).any()
 
 
 def _uncut_vector_axis(view: View, kept_shape: tuple[int, ...]) -> int | None:

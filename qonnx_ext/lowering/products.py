@@ -21,6 +21,7 @@ from qonnx_ext.graph.values import (
     produced_by,
     shape_of,
 )
+from qonnx_ext.lowering.axes import chosen
 from qonnx_ext.lowering.images import (
     cropped,
     image_of,
@@ -37,6 +38,7 @@ from qonnx_ext.lowering.views import (
     as_stream,
     integer_range,
     is_stream_shape,
+    numbered,
     stream_shape,
     typed_like,
 )
@@ -72,12 +74,10 @@ def matmul(lowering: Lowering, node: ir.Node) -> None:
 def weight_matrix(node: ir.Node) -> np.ndarray:
     """Return the weights of a MatMul, or refuse unless they are one matrix of integers."""
     matrix = constant_of(input_of(node, 1))
-    if matrix is None:
-        raise Refusal("its weights are its first operand, and FINN takes them as the second")
-    if declared_range(input_of(node, 1)) is None:
+    if matrix is not None and declared_range(input_of(node, 1)) is None:
         raise Refusal("its weights are not integers", Cause.FLOAT_WEIGHTS)
-    if matrix.ndim != 2:
-        raise Refusal("its weights are not one matrix")
+    if matrix is None or matrix.ndim != 2:
+        raise Refusal("its weights differ along a batch axis, and one matrix with all of them would be too large")
     return matrix
 
 
@@ -102,6 +102,7 @@ def depthwise_kernel(node: ir.Node) -> Shape | None:
 def convolution(lowering: Lowering, node: ir.Node) -> None:
     source, output, window = input_of(node), node.outputs[0], planar_window(node)
     weights = _grouped_weights(node)
+    image_shape(source)
     if (pad := produced_by(source, "Pad")) and (pads := zero_padding(pad)):
         source, window = input_of(pad), replace(window, pads=tuple(np.add(window.pads, pads).tolist()))
     groups, outputs_per_group, inputs_per_group, _ = weights.shape
@@ -118,11 +119,44 @@ def convolution(lowering: Lowering, node: ir.Node) -> None:
     set_image(lowering, output, result)
 
 
+def volume_convolution(lowering: Lowering, node: ir.Node) -> None:
+    """Convolve in three dimensions by two windows: one along the rows, and one over the planes and their rows."""
+    source, output, weights, window = input_of(node), node.outputs[0], _grouped_weights(node), Window.of(node)
+    (batch, _, depth, height, width), (_, outputs, *size) = shape_of(source), shape_of(output)
+    if batch != 1:
+        raise Refusal(f"it works on a batch of {batch}, and FINN's windows take one volume at a time", Cause.BATCH)
+
+    def slide(stream: ir.Value, pixels: Shape, own: Window, result: Shape) -> ir.Value:
+        image = lowering.reshape(stream, (1, *pixels, shape_of(stream)[-1]))
+        is_needed = own.kernel != (1, 1) or own.strides != (1, 1) or any(own.pads)
+        return sliding_windows(lowering, image, own, (1, *result), depthwise=False) if is_needed else image
+
+    kernel, strides, dilations = window.kernel, window.strides, window.dilations
+    (front, top, left, back, bottom, right), row = window.pads, size[2]
+    voxels = lowering.vectors(source, 1)
+    stream = lowering.reshape(voxels.stream, (1, depth * height, width, voxels.width))
+    along_rows = Window((1, kernel[2]), (1, strides[2]), (1, dilations[2]), (0, left, 0, right))
+    stream = slide(stream, (depth * height, width), along_rows, (depth * height, row))
+    # A plane is now one line of pixels, in which the next row is `row` pixels on.
+    reach = (dilations[0], dilations[1] * row if kernel[1] > 1 else 1)
+    over_planes = Window(kernel[:2], (strides[0], 1), reach, (front, top * row, back, bottom * row))
+    rows = top + height + bottom - (kernel[1] - 1) * dilations[1]
+    stream = slide(stream, (depth, height * row), over_planes, (size[0], rows * row))
+    if rows > size[1]:  # that window cannot skip rows
+        every_row = View(stream, numbered((size[0], rows, row, shape_of(stream)[-1])))
+        stream = chosen(lowering, every_row, 1, np.arange(size[1]) * strides[1]).stream
+    matrix = _weights_for_stream(lowering, _block_diagonal(weights), voxels)
+    stream = lowering.reshape(stream, (1, size[0], size[1] * row, shape_of(matrix)[0]))
+    result = lowering.editor.add("MatMul", [stream, matrix], (1, size[0], size[1] * row, outputs))
+    set_image(lowering, output, as_stream(result, like=output))
+
+
 def transposed_convolution(lowering: Lowering, node: ir.Node) -> None:
     """Put zeros between the pixels, and then convolve with the mirrored kernel."""
     source, output, weights = input_of(node), node.outputs[0], _grouped_weights(node)
     if attribute(node, "auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes:
         raise Refusal("its padding is not given explicitly")
+    image_shape(source)
     window, pixels = planar_window(node), lowering.vectors(source, 1)
     image = lowering.reshape(pixels.stream, (*image_shape(source)[:3], pixels.width))
     image = _with_zeros_between(lowering, image, window.strides)
@@ -189,7 +223,6 @@ def _grouped_weights(node: ir.Node) -> np.ndarray:
     weights = constant_of(input_of(node, 1))
     if weights is None or Range.of_data(weights) is None or len(node.inputs) > 2:
         raise Refusal("its weights are not constant integers", Cause.FLOAT_WEIGHTS)
-    image_shape(input_of(node))
     return Layer(node).grouped(weights)
 
 

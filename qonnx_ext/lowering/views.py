@@ -16,6 +16,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import LAYOUT_KEY, Shape, annotations_of, datatype_of, set_datatype, shape_of, values_read
+from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.ranges import Range, declared_range
 
 
@@ -111,6 +112,9 @@ class Lowering:
     def __init__(self, editor: Editor, takes_float_inputs: bool) -> None:
         self.editor, self.takes_float_inputs = editor, takes_float_inputs
         self.views: dict[ir.Value, View] = {}  # of the original tensors that come from streams
+        # Of tensors that repeat or drop vectors: streams of their own, for readers that cannot use the plain view.
+        self.copies: dict[ir.Value, View] = {}
+        self.before_layers = before_layers(editor.graph)
         self._restored: dict[ir.Value, ir.Value] = {}
 
     def view_of(self, value: ir.Value) -> View:
@@ -133,30 +137,47 @@ class Lowering:
         vectors = view.as_vectors()
         if vectors is not None and (vectors.is_in_order or not in_order):
             return vectors
+        if value in self.copies:
+            self.views[value] = self.copies.pop(value)
+            return self.vectors(value, axis, in_order)
+        if vectors is not None and view.as_transpose() is None:
+            view = self._with_own_channels(view) or view
         stream, width = self._transposed(view) or self._from_original(value, axis), view.positions.shape[-1]
         return Vectors(stream, np.arange(view.positions.size // width), np.arange(width), width)
 
     def channels_last(self, value: ir.Value, axis: int, shape: Shape | None = None) -> ir.Value:
         """Return a stream that holds just this tensor, with one axis moved last."""
         *others, channels = self.view_of(value).with_last(axis).positions.shape
-        return self._selected(self.vectors(value, axis), shape or stream_shape(tuple(others), channels))
+        return self.selected(self.vectors(value, axis), shape or stream_shape(tuple(others), channels))
 
     def stream_for(self, view: View) -> ir.Value:
         """Return a stream that holds just this view, in its shape."""
         vectors = view.as_vectors()
         if vectors is not None and vectors.is_in_order:
-            return self._selected(vectors, view.positions.shape)
+            return self.selected(vectors, view.positions.shape)
         stream = self._transposed(view)
         if stream is None:
             raise Refusal("its operands arrive in different orders")
         return self.reshape(stream, view.positions.shape)
+
+    def in_order(self, view: View, axes: list[int]) -> ir.Value:
+        """Return a stream of any shape that holds a restorable view, with its axes in this order."""
+        stream = self._transposed(View(view.stream, view.positions.transpose(axes)))
+        if stream is None:  # the tensor's axes do not divide as the stream's do, which takes two Transposes
+            return self.in_order(View.whole(self.stream_for(view)), axes)
+        return stream
 
     def restorable_view(self, value: ir.Value) -> View:
         """Return a view of a stream that holds each element once, in an order that one Transpose undoes."""
         view, shape = self.view_of(value), shape_of(value)
         if view.as_transpose() is not None:
             return view
+        if value in self.copies:
+            self.views[value] = self.copies.pop(value)
+            return self.restorable_view(value)
         axis = next((axis for axis in range(len(shape)) if view.with_last(axis).as_vectors()), -1)
+        if (own := self._with_own_channels(view.with_last(axis))) is not None:
+            return View(own.stream, np.moveaxis(own.positions, -1, axis))
         return View.with_axis_last(self.channels_last(value, axis), shape, axis)
 
     def restore(self, values: list[ir.Value]) -> None:
@@ -179,13 +200,23 @@ class Lowering:
                 self._restored[value] = self._restored[restored] = restored
         self.editor.cursor = cursor
 
-    def _selected(self, vectors: Vectors, shape: Shape) -> ir.Value:
+    def selected(self, vectors: Vectors, shape: Shape) -> ir.Value:
         """Return a stream of just these channels. A matrix of zeros and ones selects them, where that is needed."""
         stream = self.reshape(vectors.stream, (*shape[:-1], vectors.width))
         if vectors.keeps_channels:
             return stream
         selection = self.editor.constant(np.arange(vectors.width)[:, None] == vectors.channels, datatype="UINT2")
         return as_stream(self.editor.add("MatMul", [stream, selection], shape), like=stream)
+
+    def _with_own_channels(self, view: View) -> View | None:
+        """Select some channels of vectors that come in another order, as those of attention's heads do."""
+        vectors = view.as_vectors()
+        if vectors is None or vectors.is_in_order or not declared_range(view.stream):
+            return None
+        width = len(vectors.channels)
+        positions = (vectors.order[:, None] * width + np.arange(width)).reshape(view.positions.shape)
+        own = View(self.selected(vectors, stream_shape((len(vectors.order),), width)), positions)
+        return own if own.as_transpose() is not None else None
 
     def _transposed(self, view: View) -> ir.Value | None:
         """Return the view's elements in order and in any shape, if at most one Transpose gives them."""
@@ -204,6 +235,15 @@ class Lowering:
         value, axes = self._restored.get(value, value), list(range(len(shape_of(value))))
         axes.append(axes.pop(axis))
         return value if axes == sorted(axes) else typed_like(self.editor.transpose(value, axes), value)
+
+
+def before_layers(graph: ir.Graph) -> set[ir.Node]:
+    """Return the nodes whose results reach a layer. The host can do the others, behind the hardware."""
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        if node in found or node.op_type in (*LAYERS, "XnorPopcountMatMul"):
+            found.update(producer for value in values_read(node) if (producer := value.producer()))
+    return found
 
 
 def numbered(shape: Shape) -> np.ndarray:

@@ -96,20 +96,6 @@ def test_a_layer_behind_a_missing_quantizer_is_not_told_to_quantize_the_input():
     assert "--input-quant" in first.advice and second.advice.startswith("Put a quantizer before it")
 
 
-@pytest.mark.parametrize("is_quantized", [False, True])
-def test_a_concat_with_a_constant_is_told_to_move_and_then_builds(is_quantized):
-    def network(joins_first):
-        g = Graph()
-        token = g.weights(1, 1, 4) if is_quantized else g.normal(1, 1, 4)
-        x = g.input(1, 3, 4)
-        x = x if joins_first else g.quant(g.dense(g.quant(x), 4))
-        return g.model(g.dense(g.quant(g.op("Concat", token, x, axis=1)), 2))
-
-    (reason,) = reasons_for(network(joins_first=False))
-    assert "joins a constant" in reason.cause and "move it before the first" in reason.advice
-    assert forecast(network(joins_first=True)).builds
-
-
 @pytest.mark.parametrize(
     ("op_type", "make"),
     [

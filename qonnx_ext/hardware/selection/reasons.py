@@ -39,7 +39,7 @@ ADVICE = {
     "quantize_static, or train it with Brevitas.",
     Cause.BATCH: "Give it a batch size of 1: --input-shape 1, or cleanup_model(model, override_inpsize=1). "
     "`qonnx-ext build` does so by itself where the samples are independent.",
-    Cause.INTERPOLATES: "Upsample by whole factors, nearest-neighbour or bilinear.",
+    Cause.INTERPOLATES: "Resize by nearest neighbour, or bilinearly by whole factors.",
     Cause.SIGNED_INDICES: "Annotate the indices with an unsigned datatype, by model.set_tensor_datatype.",
     Cause.NEWER_FINN: "Use finn-plus, which has the most layers, or change the network here.",
 }

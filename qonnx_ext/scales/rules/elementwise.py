@@ -201,6 +201,12 @@ def concat(analysis: Analysis, node: ir.Node) -> list[Form]:
         return shrink(np.concatenate(parts, axis))
 
     forms = [_branch(analysis, node, value) for value in values]
+    stream = next((form for form in forms if not is_constant(form.base)), None)
+    if stream is not None and stream.range is not None:
+        forms = [
+            _like(analysis, value, stream, axis) if is_constant(form.base) else form
+            for value, form in zip(values, forms)
+        ]
     if floats := [form for form in forms if form.range is None]:
         raise floats[0].float_input()
     ranges = [form.range for form in forms if form.range is not None]
@@ -225,6 +231,26 @@ def concat(analysis: Analysis, node: ir.Node) -> list[Form]:
         expression = Expression(SELECT, positions >= start, branch, expression)
     cause = next(form.cause for form in forms if form.expression.affine is None)
     return [Form(base, bounds, expression, cause=cause)]
+
+
+def _like(analysis: Analysis, constant: ir.Value, stream: Form, axis: int) -> Form:
+    """Give a constant that is joined to a stream, such as a class token, that stream's scale.
+
+    If it is no level of the stream, its integers are 0 and its bias is all of it.
+    """
+    data, rank = analysis.constant(constant), len(shape_of(constant))
+    assert data is not None and stream.range is not None
+    if not np.isfinite(data).all():
+        return analysis.form(constant)
+    line = stream.expression.affine or (np.ones(()), np.zeros(()))
+    scale, bias = (with_rank(parameter, rank).take([0], axis) for parameter in line)
+    levels = whole_quotient(data - bias, scale)
+    if levels is None or np.abs(levels).max() > stream.range.magnitude.max():
+        levels, bias = np.zeros(()), data
+    levels = np.broadcast_to(levels, data.shape)
+    is_unchanged = is_constant(constant) and np.array_equal(levels, data)
+    base = constant if is_unchanged else analysis.editor.constant(levels + 0.0)
+    return Form(base, analysis.form(base).range, scaled(scale, bias))
 
 
 def _branch(analysis: Analysis, node: ir.Node, value: ir.Value) -> Form:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from qonnx_ext.hardware.selection.choice import Choice, Planner
-from qonnx_ext.hardware.selection.rules import arithmetic, images, products, quantizers, routing
+from qonnx_ext.hardware.selection.rules import arithmetic, floats, images, products, quantizers, routing
 from qonnx_ext.ops.movement import RESHAPES
 
 RULES: dict[str, Callable[[Planner, ir.Node], Choice]] = {
@@ -17,6 +17,7 @@ RULES: dict[str, Callable[[Planner, ir.Node], Choice]] = {
     "TopK": arithmetic.label_selection,
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max"), arithmetic.binary),
     "Relu": arithmetic.relu,
+    **dict.fromkeys(("Sigmoid", "Tanh"), floats.sigmoid),
     "Softmax": arithmetic.softmax,
     "LayerNormalization": arithmetic.layer_normalization,
     "Im2Col": images.im2col,
@@ -24,7 +25,7 @@ RULES: dict[str, Callable[[Planner, ir.Node], Choice]] = {
     "Slice": images.crop,
     "MaxPoolNHWC": images.max_pool,
     "QuantAvgPool2d": images.truncating_pool,
-    "ReduceSum": images.global_sum,
+    "ReduceSum": floats.pixel_sum,
     **dict.fromkeys(("Resize", "Upsample"), images.upsample),
     "ConvTranspose": images.zero_insertion,
     **dict.fromkeys(RESHAPES, routing.reshape),

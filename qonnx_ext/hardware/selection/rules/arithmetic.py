@@ -91,7 +91,12 @@ def softmax(planner: Planner, node: ir.Node) -> Choice:
     source, shape = input_of(node), shape_of(input_of(node))
     if normalized_axes(node) != (len(shape) - 1,):
         raise Refusal("FINN's Softmax is over the last axis only")
-    return Choice([planner.layer("HWSoftmax", [source], shape, ifm_dim=list(shape), NumChannels=shape[-1])], Role.FLOAT)
+    return Choice([softmax_layer(planner, source)], Role.FLOAT)
+
+
+def softmax_layer(planner: Planner, source: ir.Value) -> ir.Value:
+    shape = shape_of(source)
+    return planner.layer("HWSoftmax", [source], shape, ifm_dim=list(shape), NumChannels=shape[-1])
 
 
 def layer_normalization(planner: Planner, node: ir.Node) -> Choice:

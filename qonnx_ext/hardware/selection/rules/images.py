@@ -33,7 +33,7 @@ def window_layers(planner: Planner, image: ir.Value, window: Window, is_depthwis
     _, height, width, channels = shape_of(image)
     settings = zip((height, width), window.kernel, window.strides, window.dilations)
     rows, columns = (Axis(*setting).workable() for setting in settings)
-    image = _cropped(planner, image, (0, 0), (rows.size, columns.size))
+    image = crop_layer(planner, image, (0, 0), (rows.size, columns.size))
     geometry = SlidingWindow(rows, columns, channels, is_depthwise)
     if geometry.kernel == (rows.stride, columns.stride) == (1, 1):
         return image
@@ -118,7 +118,7 @@ def crop(planner: Planner, node: ir.Node) -> Choice:
     _, top, left, _ = (int(index) for index in np.unravel_index(taken.flat[0], positions.shape))
     if not np.array_equal(taken, positions[:, top : top + shape[1], left : left + shape[2]]):
         raise Refusal("it does not cut a rectangle out of an image")
-    return Choice([_cropped(planner, image, (top, left), shape[1:3])], planner.role_for(image, on_integers=Role.LINK))
+    return Choice([crop_layer(planner, image, (top, left), shape[1:3])], planner.role_for(image, on_integers=Role.LINK))
 
 
 def upsample(planner: Planner, node: ir.Node) -> Choice:
@@ -178,7 +178,7 @@ def padding_layer(planner: Planner, image: ir.Value, pads: Shape) -> ir.Value:
     return planner.layer("FMPadding", [image], shape, SIMD=channels, **sizes)
 
 
-def _cropped(planner: Planner, image: ir.Value, corner: Shape, size: Shape) -> ir.Value:
+def crop_layer(planner: Planner, image: ir.Value, corner: Shape, size: Shape) -> ir.Value:
     _, height, width, channels = shape_of(image)
     if size == (height, width):
         return image

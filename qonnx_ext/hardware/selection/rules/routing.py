@@ -26,7 +26,8 @@ _MAX_COPIED_CHANNELS = 256  # an MVAU that only regroups has this many weights s
 def reshape(planner: Planner, node: ir.Node) -> Choice:
     """Leave the Reshape to a neighbour that does not mind, since a stream has no shape. Else give it a layer."""
     source, output = input_of(node), node.outputs[0]
-    role = planner.role_for(source, on_integers=Role.LINK)
+    # Windows are many times as large as their image, so the hardware does not begin behind them.
+    role = planner.role_for(source, on_integers=Role.STREAM if produced_by(source, "Im2Col") else Role.LINK)
     shape, before = shape_of(output), planner.layer_before(source)
     if shape == shape_of(source):
         return Choice([source], role)
