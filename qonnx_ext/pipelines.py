@@ -19,6 +19,7 @@ from qonnx_ext.hardware.selection.obstacles import record_reasons
 from qonnx_ext.hardware.selection.planning import Plan, carry_out, plan
 from qonnx_ext.lowering import lower_to_streams
 from qonnx_ext.lowering.bipolar import annotate_doubled_counts, encode_bipolar_streams
+from qonnx_ext.lowering.constant_operands import move_constant_operands
 from qonnx_ext.lowering.decomposition import decompose_convolutions
 from qonnx_ext.lowering.stuck_channels import fold_stuck_channels
 from qonnx_ext.ops.inference import infer, require_known_operators
@@ -28,16 +29,21 @@ from qonnx_ext.passes.cleanup.float_types import compute_in_float32
 from qonnx_ext.passes.cleanup.fold_transposes import fold_reshapes, fold_transposes
 from qonnx_ext.passes.cleanup.identities import remove_identities
 from qonnx_ext.passes.cleanup.input_shapes import InputSize, fix_input_shapes
+from qonnx_ext.passes.cleanup.lstm_cells import require_short_sequences, unroll_lstm_cells
 from qonnx_ext.passes.cleanup.quant_nodes import normalize_quant_parameters
 from qonnx_ext.passes.cleanup.window_pads import make_pads_explicit
 from qonnx_ext.passes.convert.activations import QuantFilter, annotate_inputs, convert_activations
 from qonnx_ext.passes.convert.interpolation import convert_interpolations
 from qonnx_ext.passes.convert.truncating_pools import convert_truncating_pools
 from qonnx_ext.passes.convert.weights import extract_conv_biases, fold_weights
+from qonnx_ext.passes.formats.attention import import_attention
 from qonnx_ext.passes.formats.equivalents import import_channels_last, import_einsums, import_repeated_pixels
+from qonnx_ext.passes.formats.masks import import_masks
+from qonnx_ext.passes.formats.normalizations import import_normalizations
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant
 from qonnx_ext.passes.formats.qoperators import import_qoperators
 from qonnx_ext.passes.formats.spelled_quantizers import import_spelled_quantizers, import_weight_grids
+from qonnx_ext.passes.streamline.probabilities import round_probabilities
 from qonnx_ext.passes.streamline.propagate_scales import propagate_scales
 from qonnx_ext.passes.streamline.signs import fold_signs_backward, fold_signs_forward
 from qonnx_ext.passes.streamline.threshold_tables import fold_offsets_into_thresholds, merge_tables
@@ -63,7 +69,13 @@ def infer_static_shapes(editor: Editor, input_size: InputSize = None) -> None:
 @contract(ensures=Fact.STATIC_SHAPES | Fact.FOLDED_CONSTANTS)
 def make_static(editor: Editor, input_size: InputSize = None) -> None:
     """Infer static shapes, and fold all computation on constants other than their quantizers."""
-    run(editor, partial(infer_static_shapes, input_size=input_size), fold_constants, make_pads_explicit)
+    run(editor, partial(infer_static_shapes, input_size=input_size), unroll_lstm_cells)
+    run(editor, fold_constants, make_pads_explicit)
+
+
+def require_buildable(editor: Editor) -> None:
+    """Refuse what would only stop a build after much work. It must see the model before `make_static` does."""
+    run(editor, infer_static_shapes, require_short_sequences)
 
 
 def clean(
@@ -85,8 +97,9 @@ def clean(
 def import_formats(editor: Editor) -> None:
     """Turn what other tools write for quantizers and layers into Quant, Q/DQ and float operators."""
     nodes = list(editor.graph)
-    run(editor, import_qoperators, import_channels_last, import_einsums)
+    run(editor, import_qoperators, import_channels_last, import_einsums, import_attention)
     run(editor, import_spelled_quantizers, import_weight_grids, import_repeated_pixels)
+    run(editor, import_masks, import_normalizations)
     if nodes != list(editor.graph):
         editor.facts = Fact.NONE  # inference has yet to check the operands of the new nodes
         make_static(editor)
@@ -107,7 +120,7 @@ def convert(editor: Editor, max_bits: int = DEFAULT_MAX_BITS, quant_filter: Quan
 def streamline(editor: Editor) -> None:
     """Propagate the scales, and save layers of the integer graph until that frees no more of them."""
     # Stock conversion leaves a signed quantizer's bias outside its MultiThreshold.
-    run(editor, partial(fold_offsets_into_thresholds, ranges={}, extra_bits=0))
+    run(editor, partial(fold_offsets_into_thresholds, ranges={}, extra_bits=0), round_probabilities)
     ranges = propagate_scales(editor)
     for _ in range(_MAX_SIMPLIFICATIONS):
         fold_offsets = partial(fold_offsets_into_thresholds, ranges=ranges, extra_bits=1)
@@ -122,6 +135,7 @@ def streamline(editor: Editor) -> None:
 
 def lower(editor: Editor, options: Options) -> None:
     """Turn tensors into channels-last streams, and convolutions into windows and matrices."""
+    run(editor, move_constant_operands)
     if not options.keeps_stock_layers:
         run(editor, fold_stuck_channels, partial(decompose_convolutions, target=options.target))
     run(editor, partial(lower_to_streams, quantizes_input=options.quantizes_input))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
+from qonnx_ext.graph.refusal import Refusal
 from qonnx_ext.graph.values import (
     attribute,
     constant_of,
@@ -48,7 +49,7 @@ def adapt_to_opset(editor: Editor) -> None:
     """Rewrite each node in the form that the model's opset defines. A valid model keeps its meaning."""
     topks = (node for node in editor.graph if is_op(node, "TopK") and len(node.inputs) == 2)
     if editor.opset < _OPSET_OF_INSERTED_TOPK and any("largest" in node.attributes for node in topks):
-        _raise_opset(editor)
+        _raise_opset_for_topk(editor)
     if _was_given_a_fourth_axis(editor.graph):
         for node in editor.nodes("Reshape"):
             target, declared = constant_of(optional_input(node, 1)), static_shape(node.outputs[0]) or ()
@@ -69,13 +70,46 @@ def adapt_to_opset(editor: Editor) -> None:
             set_attributes(node, {"onesided": attribute(node, "onesided", 1)})
 
 
+def raise_opset(editor: Editor, opset: int) -> None:
+    """Raise a static model to this opset, of at most 17, for an operator that its own lacks. Or refuse."""
+    if editor.opset >= opset:
+        return
+    for node in editor.graph:
+        if _changes_meaning(node, editor.opset):
+            raise Refusal(f"{describe(node)} cannot be raised to opset {opset}; export the model at that opset")
+    if editor.opset < 13:
+        for node in filter(_is_softmax, editor.graph):
+            set_attributes(node, {"axis": -1})
+    cursor, editor.graph.opset_imports[""] = editor.cursor, opset
+    adapt_to_opset(editor)
+    editor.cursor = cursor
+
+
+def _is_softmax(node: ir.Node) -> bool:
+    return is_op(node, "Softmax", "LogSoftmax", "Hardmax")
+
+
+def _changes_meaning(node: ir.Node, opset: int) -> bool:
+    """Tell whether later opsets, up to 17, read a node of this one in a way that `adapt_to_opset` does not mend."""
+    if _is_softmax(node) and opset < 13:  # it took all axes from `axis` on together
+        rank = len(static_shape(input_of(node)) or ())
+        return attribute(node, "axis", 1) not in (-1, rank - 1)
+    if is_op(node, "Resize") and opset == 10:
+        factors = constant_of(input_of(node, 1))
+        return factors is None or bool((factors < 1).any())
+    if is_op(node, "BatchNormalization"):
+        return len(node.outputs) > 1 or attribute(node, "spatial", 1) != 1
+    has_dropped_mode = attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn"
+    return has_dropped_mode or is_op(node, "RoiAlign", "Scatter") or bool(inner_nodes(node))
+
+
 def _was_given_a_fourth_axis(graph: ir.Graph) -> bool:
     """Tell whether Change3DTo4DTensors may have run. It leaves no tensor of three axes, whatever a Reshape says."""
     results = (value for node in graph for value in node.outputs)
     return all(value.shape is not None and len(value.shape) != 3 for value in (*graph.inputs, *results))
 
 
-def _raise_opset(editor: Editor) -> None:
+def _raise_opset_for_topk(editor: Editor) -> None:
     """Raise the whole model to opset 11, since FINN needs TopK's count as an input."""
     for node in editor.graph:
         if inner_nodes(node):

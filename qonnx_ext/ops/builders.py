@@ -13,6 +13,11 @@ from qonnx_ext.graph.opsets import takes_settings_as_inputs
 from qonnx_ext.graph.values import Shape, attribute, constant_of, input_of, opset_of, optional_input, shape_of
 
 
+def add_binary(editor: Editor, op_type: str, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Add an elementwise operator on two tensors, either of which may be broadcast."""
+    return editor.add(op_type, [first, second], np.broadcast_shapes(shape_of(first), shape_of(second)))
+
+
 def add_slice(editor: Editor, x: ir.Value, axes: Sequence[int], starts: Sequence[int], shape: Shape) -> ir.Value:
     """Cut a part of this shape out of `x`. It begins at `starts` on these axes."""
     ends = [start + shape[axis] for axis, start in zip(axes, starts)]

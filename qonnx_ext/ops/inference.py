@@ -33,6 +33,7 @@ from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.ops.arrays import fits
 from qonnx_ext.ops.movement import RESHAPES, move_data
 from qonnx_ext.ops.quantizers import aligned_parameter, check_parameters, is_qdq, is_qonnx_quantizer
+from qonnx_ext.ops.recurrence import lstm_output_shapes
 from qonnx_ext.ops.runtime import ONNXRUNTIME_DOMAINS, custom_op, kernel_of, outputs_by_onnxruntime, version_of
 from qonnx_ext.ops.traits import Trait, has_trait
 
@@ -166,7 +167,7 @@ def _compute(node: ir.Node) -> list[np.ndarray]:
 def is_known_operator(node: ir.Node) -> bool:
     if not node.domain:
         return onnx.defs.has(node.op_type)
-    if is_qonnx_quantizer(node) or is_op(node, "MultiThreshold") or node.domain in ONNXRUNTIME_DOMAINS:
+    if is_qonnx_quantizer(node) or is_op(node, "MultiThreshold", "QuantLSTMCell") or node.domain in ONNXRUNTIME_DOMAINS:
         return True
     return custom_op(ir.serde.serialize_node(node), version_of(node)) is not None
 
@@ -212,6 +213,8 @@ class ShapeInference:
             if len(node.outputs) != 1:
                 raise ModelError(f"{describe(node)} has {len(node.outputs)} outputs, not one")
             return [_quantizer_output(node)]
+        if is_op(node, "QuantLSTMCell"):
+            return [(ir.TensorType(ir.DataType.FLOAT), ir.Shape(shape)) for shape in lstm_output_shapes(node)]
         if node.domain in ONNXRUNTIME_DOMAINS:
             return outputs_by_onnxruntime(node)
         proto = ir.serde.serialize_node(node)

@@ -167,5 +167,5 @@ def annotate_inputs(editor: Editor) -> None:
     for value in editor.graph.inputs:
         if datatype_of(value) is None and value.dtype == ir.DataType.FLOAT:
             set_datatype(value, "FLOAT32")
-        elif datatype_of(value) is None and (bounds := element_range(value)) is not None:
-            set_datatype(value, "BINARY" if bounds.bits == 1 else str(value.dtype))
+        elif datatype_of(value) is None and element_range(value) and value.dtype != ir.DataType.BOOL:
+            set_datatype(value, str(value.dtype))  # qonnx would turn annotated truth values into floats

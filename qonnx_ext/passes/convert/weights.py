@@ -23,6 +23,7 @@ from qonnx_ext.ops.layers import LAYERS
 from qonnx_ext.ops.windows import Window
 from qonnx_ext.passes.cleanup.constants import fold_constants
 from qonnx_ext.passes.cleanup.quant_nodes import broadcast_quantizer_inputs
+from qonnx_ext.passes.convert.weight_blocks import split_by_blocks
 from qonnx_ext.passes.formats.qdq import pair_up_qdq
 from qonnx_ext.passes.formats.spelled_quantizers import import_weight_grid
 from qonnx_ext.scales.analysis import Analysis
@@ -41,13 +42,14 @@ def fold_weights(editor: Editor, inspect: Callable[[Analysis], None] | None = No
     analysis = analyse_weights(editor)
     if inspect:
         inspect(analysis)
+    refused = {node: refusal for node, refusal in analysis.refusals.items() if node.op_type in LAYERS}
+    weights = {node: analysis.form(input_of(node, 1)) for node in refused}
     commit(analysis)
     run(editor, fold_constants)
     # Weights whose own scales do not suit their layer, such as powers of two by block, may lie on a grid that does.
-    refused = {node: refusal for node, refusal in analysis.refusals.items() if node.op_type in LAYERS}
     on_a_grid = [node for node in refused if node.graph is not None and import_weight_grid(editor, node)]
     for node in refused:
-        if node not in on_a_grid:
+        if node not in on_a_grid and not (node.graph is not None and split_by_blocks(editor, node, weights[node])):
             editor.note(node, f"keeps float weights: {refused[node]}")
     if on_a_grid:
         commit(analyse_weights(editor))
