@@ -97,7 +97,7 @@ def huge_input():
 
 def unknown_operator():
     g = Graph()
-    return g.model(g.op("QuantLSTMCell", g.input(1, 4), domain=QONNX)).model
+    return g.model(g.op("QuantGRUCell", g.input(1, 4), domain=QONNX)).model
 
 
 BAD_FILES = {
@@ -130,7 +130,7 @@ BAD_FILES = {
     "recursive function": (lambda: calling([[0]]), "nests local functions"),
     "name not UTF-8": (lambda: quantized().SerializeToString().replace(b"matmul2", b"matmul\xe9"), "matmul.*UTF-8"),
     "untyped attribute": (untyped_attribute, "'narrow' of Quant node 'quant0' has no type"),
-    "unknown operator": (unknown_operator, "QuantLSTMCell node 'quantlstmcell0'"),
+    "unknown operator": (unknown_operator, "QuantGRUCell node 'quantgrucell0'"),
 }
 
 
