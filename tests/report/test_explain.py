@@ -34,7 +34,7 @@ def too_many_bits(g, x, is_mended):
 
 
 def fractional_resize(g, x, is_mended):
-    return g.op("Resize", x, "", [1, 1, 2, 2] if is_mended else [1, 1, 1.5, 1.5], mode="linear")
+    return g.quant(g.op("Resize", x, "", [1, 1, 2, 2] if is_mended else [1, 1, 1.5, 1.5], mode="linear"))
 
 
 def minifloat(g, x, is_mended):
