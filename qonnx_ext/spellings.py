@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from qonnx_ext.errors import ModelError
 
+FASTEST = "max"
 INPUT_QUANT = "[NAME=]TYPE[:SCALE[:ZERO_POINT]][:mean=M,...][:std=S,...]"
 
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?")
@@ -29,6 +30,11 @@ def positive_number(text: str) -> float:
     if not 0 < number < math.inf:
         raise ModelError(f"{text!r} is not a positive number")
     return int(number) if number.is_integer() else number
+
+
+def frame_rate(text: str) -> float | str:
+    """Read a positive number, or the word that asks for the fastest design that fits."""
+    return FASTEST if text.strip().lower() == FASTEST else positive_number(text)
 
 
 def positive_whole_number(text: str) -> int:

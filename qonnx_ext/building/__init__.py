@@ -20,7 +20,7 @@ def build(
     to: str | None = None,
     board: str | None = None,
     part: str | None = None,
-    fps: float | None = None,
+    fps: float | str | None = None,
     clock_ns: float | None = None,
     input_shape: int | str | Sequence[int] | None = None,
     input_quant: str | Sequence[str] | None = None,

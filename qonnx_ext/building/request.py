@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qonnx_ext.errors import ModelError
+from qonnx_ext.spellings import FASTEST
 
 DEFAULT_BOARD = "Pynq-Z1"
 DEFAULT_FPS = 1000
@@ -39,7 +40,7 @@ class Request:
     to: str | None
     board: str | None
     part: str | None
-    fps: float | None
+    fps: float | str | None
     clock_ns: float | None
     input_shape: int | str | Sequence[int] | None
     input_quant: str | Sequence[str] | None
@@ -58,7 +59,9 @@ class Request:
             raise ModelError("give a board or a part, not both")
         for name in ("fps", "clock_ns", "max_bits", "samples"):
             number = getattr(self, name)
-            if number is not None and not (isinstance(number, numbers.Real) and 0 < float(number) < math.inf):
+            if number is None or (name, number) == ("fps", FASTEST):
+                continue
+            if not (isinstance(number, numbers.Real) and 0 < float(number) < math.inf):
                 raise ModelError(f"{name} must be a positive number, not {number!r}")
         for name in _FOR_MODELS_ONLY if self.is_folder else ():
             if getattr(self, name) is not None:

@@ -15,11 +15,13 @@ from qonnx_ext.finn.fifos import fifo_settings
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP, put_steps_into, step_names
 from qonnx_ext.graph import build_folder
 from qonnx_ext.hardware.boards import fpga_of_part
+from qonnx_ext.spellings import FASTEST
 from qonnx_ext.targets import DEFAULT_MAX_BITS
 
 Settings = dict[str, Any]  # as in the file
 
 _STEP_THAT_MAKES = {"ip": "step_create_stitched_ip", "bitfile": "step_synthesize_bitfile"}
+_NO_LIMIT = 2**30
 _BITFILE_OUTPUTS = ["bitfile", "pynq_driver", "deployment_package"]
 
 
@@ -59,8 +61,9 @@ def files_named(settings: Settings, folder: Path) -> set[Path]:
 
 def finns_configuration(settings: Settings, folder: Path, request: Request) -> Any:
     """Make FINN's DataflowBuildConfig, with our steps in their places."""
+    is_fastest = settings.get("target_fps") == FASTEST
     try:
-        wanted = _going_to(request.to, settings)
+        wanted = _going_to(request.to, settings) | ({"target_fps": None} if is_fastest else {})
         cfg = upstream.builder_module("build_dataflow_config").DataflowBuildConfig.from_json(json.dumps(wanted))
         cfg.output_dir = str((folder / cfg.output_dir).resolve())  # the parent model finds its partition by this path
     except ModelError:
@@ -70,10 +73,12 @@ def finns_configuration(settings: Settings, folder: Path, request: Request) -> A
         raise ModelError(f"{path!r} is not a valid build configuration: {error}") from error
     if isinstance(settings.get("target_fps"), float):  # FINN's reader would cut 29.97 down to 29
         cfg.target_fps = settings["target_fps"]
+    if "mvau_wwidth_max" not in settings:  # FINN's default would cap the frame rate, unseen
+        cfg.mvau_wwidth_max = _NO_LIMIT
     check_values(cfg)
     cfg.save_intermediate_models = True  # the report and the verification read them
     cfg.enable_build_pdb_debug = False
-    put_steps_into(cfg, approximate=request.approximate, samples=request.samples)
+    put_steps_into(cfg, approximate=request.approximate, samples=request.samples, fastest=is_fastest)
     if request.to in _STEP_THAT_MAKES and _STEP_THAT_MAKES[request.to] not in step_names(cfg)[1]:
         raise ModelError(f"the configuration's steps make no {request.to}; delete them to get FINN's whole list")
     return cfg

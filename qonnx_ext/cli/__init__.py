@@ -193,7 +193,10 @@ def _add_build_options(build: argparse.ArgumentParser) -> None:
     fpga.add_argument("--board", metavar="NAME", help=f"a board that FINN knows (default: {DEFAULT_BOARD})")
     fpga.add_argument("--part", metavar="NAME", help="an FPGA, as xczu3eg-sbva484-1-e")
     build.add_argument(
-        "--fps", metavar="N", type=_positive_number, help=f"frames a second to reach (default: {DEFAULT_FPS})"
+        "--fps",
+        metavar="N",
+        type=_option(spellings.frame_rate),
+        help=f"frames a second to reach, or max for the fastest design that fits (default: {DEFAULT_FPS})",
     )
     build.add_argument(
         "--clock-ns", metavar="NS", type=_positive_number, help=f"the clock's period (default: {DEFAULT_CLOCK_NS:g})"

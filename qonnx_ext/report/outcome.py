@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from qonnx_ext.graph.files import load_model
 from qonnx_ext.hardware.boards import Fpga
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.resources import Fit, usage_of
+from qonnx_ext.hardware.search import Findings
 from qonnx_ext.host.program import HostProgram, read_ports
 from qonnx_ext.host.routes import Route, routes_of
 from qonnx_ext.report.estimates import Estimates, estimate
@@ -22,6 +24,8 @@ from qonnx_ext.report.evidence import Evidence
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
 from qonnx_ext.targets import Target
+
+_OF_HARDWARE = ("estimates", "search", "host", "inputs", "outputs")  # the keys of the JSON
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,12 @@ class Hardware:
     host: list[HostNode]
     routes: list[Route]
     program: HostProgram
+    search: Findings | None  # None if no frame rate was asked for
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "estimates": self.estimates.to_dict(),
+            "search": self.search.to_dict() if self.search else None,
             "host": [asdict(node) for node in self.host],
             "inputs": [route.to_dict() for route in self.routes if route.port.is_input],
             "outputs": [route.to_dict() for route in self.routes if not route.port.is_input],
@@ -68,11 +74,13 @@ def read_hardware(folder: Path, final: ModelWrapper, found: Forecast, goal: Goal
     program = HostProgram(parent, read_ports(final, partition), found.inputs, found.outputs)
     design = Design.of(open_model(final).graph)
     usage = usage_of(design, goal.fpga, goal.target)
+    findings = folder / build_folder.SEARCH
     return Hardware(
         estimates=estimate(design, usage, partition, folder, goal.clock_ns),
         host=host_nodes(partition_node, found.host_layers),
         routes=routes_of(program),
         program=program,
+        search=Findings.from_dict(json.loads(findings.read_bytes())) if findings.exists() else None,
     )
 
 
@@ -110,6 +118,16 @@ class Outcome:
         return f"{word}: {self.fit.why}" if self.fit.why else word
 
     @property
+    def advice(self) -> str:
+        """What limits the frame rate, and the best that fits. It is empty if the build has met its target."""
+        search = self.hardware.search if self.hardware else None
+        if search and search.advice:
+            return f"{search.advice[0].upper()}{search.advice[1:]}."
+        if search and search.limit:
+            return f"This is the fastest design that plainly fits: the limit is {search.limit}."
+        return "Try less parallelism, --approximate, fewer bits, or a larger part." if self.fit.fits is False else ""
+
+    @property
     def reaches_fps(self) -> bool | None:
         if self.hardware is None or self.goal is None or self.goal.fps is None:
             return None
@@ -131,7 +149,7 @@ class Outcome:
             "fits": self.fit.fits,
             "fit": self.fit.word,
             "fit_reason": self.fit.why or None,
-            **(self.hardware.to_dict() if self.hardware else dict.fromkeys(("estimates", "host", "inputs", "outputs"))),
+            **(self.hardware.to_dict() if self.hardware else dict.fromkeys(_OF_HARDWARE)),
             **self.evidence.to_dict(),
             "warnings": self.warnings,
             "notes": self.notes,

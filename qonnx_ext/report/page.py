@@ -10,12 +10,14 @@ import jinja2
 from qonnx_ext import __version__
 from qonnx_ext.errors import printable
 from qonnx_ext.hardware.fabric import RESOURCES
+from qonnx_ext.hardware.search import Point
 from qonnx_ext.hardware.selection.placement import Place
 from qonnx_ext.report import wording
 from qonnx_ext.report.drawing import lay_out
 from qonnx_ext.report.estimates import LayerEstimate
 from qonnx_ext.report.forecast import Forecast, Part
 from qonnx_ext.report.outcome import Outcome
+from qonnx_ext.report.plot import Plot, lay_out_plot
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("qonnx_ext.report"),
@@ -37,11 +39,20 @@ def render_page(outcome: Outcome) -> bytes:
     added = [Part(name, "", [], False, Place.HARDWARE) for name in layers_of if name not in known]
     figures = {name: _figures(layers) for name, layers in layers_of.items()}
     drawing = lay_out([*outcome.forecast.parts, *added])
-    return _render("page.html", outcome=outcome, drawing=drawing, layers_of=layers_of, figures=figures)
+    plot = _plot(outcome)
+    return _render("page.html", outcome=outcome, drawing=drawing, layers_of=layers_of, figures=figures, plot=plot)
 
 
 def render_svg(forecast: Forecast, title: str) -> bytes:
     return _render("graph.svg", title=title, drawing=lay_out(forecast.parts))
+
+
+def _plot(outcome: Outcome) -> Plot | None:
+    hardware, capacity = outcome.hardware, outcome.goal.fpga.capacity if outcome.goal else None
+    if hardware is None or hardware.search is None or capacity is None:
+        return None
+    built = Point(hardware.estimates.fps, hardware.estimates.resources, outcome.fit.fits is True)
+    return lay_out_plot(hardware.search.frontier, built, capacity)
 
 
 def _figures(layers: list[LayerEstimate]) -> dict[str, int]:

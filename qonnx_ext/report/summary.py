@@ -95,9 +95,9 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
     lines = [
         *_labelled("Fits:", outcome.fit_text),
         f"          {', '.join(amounts)}",
-        *([f"          {wording.ADVICE_ON_SIZE}"] if outcome.fit.fits is False else []),
         f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency {latency}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
+        *_labelled("Limit:", outcome.advice),
         f"Verified: {verdict}",
         *(f"          {detail}" for detail in details[:_DETAILS_SHOWN]),
         *textwrap.wrap(estimates.caveat, _WIDTH),

@@ -11,7 +11,6 @@ from qonnx_ext.graph import build_folder
 if TYPE_CHECKING:
     from qonnx_ext.report.outcome import Hardware
 
-ADVICE_ON_SIZE = "Try a lower --fps, --approximate, fewer bits, or a larger part."
 ON_HOST_CODE = (
     f"On the board, {build_folder.HOST_CODE} does all of the host's part: host.run(accelerator.execute, samples)."
 )

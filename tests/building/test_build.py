@@ -80,6 +80,20 @@ def test_a_missed_rate_and_a_part_that_is_too_small_are_said(build):
     assert status == 0 and "MISSES the target" in printed and "NO: it needs" in printed
 
 
+def test_the_fastest_design_fits_also_when_its_folder_is_built_again(build, tmp_path):
+    g = Graph()
+    status, report = build(
+        g.model(g.dense(g.act(g.dense(g.quant(g.input(1, 256)), 256)), 16)), "--fps", "max", "--json"
+    )
+    assert (status, report["fits"], report["target_fps"]) == (0, True, None) and report["search"]["limit"]
+    assert (
+        max(layer["folding"].get("SIMD", 0) * layer["folding"].get("PE", 0) for layer in report["estimates"]["layers"])
+        > 256
+    )
+    assert "polyline" in Page(tmp_path / "out" / "report.html").tags
+    assert build(None, "--json")[1]["estimates"] == report["estimates"]
+
+
 def test_a_blocker_is_named_and_the_last_builds_reports_are_gone(build, tmp_path):
     assert build(small())[0] == 0
     status, printed = build(small(between=lambda g, x: g.op("Hardmax", x)))
