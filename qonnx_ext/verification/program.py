@@ -5,6 +5,7 @@ Shapes come from running the model, and not from inference.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
@@ -17,7 +18,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import Shape, inner_nodes, values_read
+from qonnx_ext.graph.values import Shape, attribute, inner_nodes, values_read
 from qonnx_ext.verification.datatype_checks import DatatypeChecks
 from qonnx_ext.verification.kernels import kernel_for
 from qonnx_ext.verification.kernels.by_onnxruntime import expected_shapes, require_sane_size
@@ -110,6 +111,7 @@ class Program:
     """A model, ready to run. What no input affects is computed once."""
 
     frames = 1  # how many of its runs make up one of the other model, which may have a larger batch
+    _float16: Container[ir.Value] = ()  # the tensors that it rounds to float16
 
     def __init__(self, model: ModelWrapper, shapes_like: Sequence[Shape | None] = ()) -> None:
         """Prepare the model.
@@ -164,6 +166,27 @@ class Program:
         self.quantized = set(self._quantized_by_nodes)
         self.kept = {*self.inputs, *self.outputs, *self.quantized}  # the tensors that no trace drops
 
+    def rounding_to_float16(self) -> Program:
+        """Make a twin that rounds each result of float16 arithmetic. Without any, return the program itself."""
+        half = ir.DataType.FLOAT16
+        tensors = {value for value in (*self.inputs, *self.constants) if value.dtype == half}
+        results = set()
+        for node, reads in self.reads.items():
+            if node.op_type == "Cast" and attribute(node, "to") == half:
+                tensors.update(self.writes[node])
+            elif node.op_type != "Cast" and not tensors.isdisjoint(reads):
+                floats = [value for value in self.writes[node] if value.dtype in (half, None)]
+                tensors.update(floats)
+                results.update(floats)
+        if results.isdisjoint(self.varying):
+            return self
+        twin = copy.copy(self)
+        twin._float16 = results
+        twin.constants = self.constants | {
+            v: _rounded_to_float16(self.constants[v]) for v in results & {*self.constants}
+        }
+        return twin
+
     def add_quantized(self, tensor: QuantizedTensor) -> None:
         """Count a tensor as quantized, since it was found to hold the levels of one."""
         self.quantized_tensors[tensor.value] = tensor
@@ -213,6 +236,7 @@ class Program:
             self._require_room(node, operands)
         for value, data in zip(outputs, self.call(node, operands)):
             data = np.asarray(data, self._host_types.get(value))
+            data = _rounded_to_float16(data) if value in self._float16 else data
             results[value] = self.datatypes.checked(value, data) if check else data
             if is_first_run:
                 self._note_shape(value, data.shape)
@@ -282,6 +306,10 @@ def input_shapes(model: ModelWrapper) -> list[Shape | None]:
         else None
         for kind in types
     ]
+
+
+def _rounded_to_float16(data: np.ndarray) -> np.ndarray:
+    return widened(data.astype(np.float16)) if data.dtype == np.float32 else data
 
 
 def _is_surely_small(node: ir.Node, operands: Sequence[np.ndarray]) -> bool:

@@ -96,6 +96,8 @@ class Trial:
                 second.program.run([stack[0, ...] for stack in stacks])
         self._elements = sum(math.prod(self._before.shapes.get(value, ())) for value in self._before.varying)
         self._findings = Findings()
+        # The verdict leaves float16 roundings out, since an allowance for them would hide faults.
+        self._measured_before = self._before.rounding_to_float16()
 
     def run(self) -> None:
         """Fill the report in."""
@@ -166,6 +168,8 @@ class Trial:
                 self._measure(reference, self._after.run(sample))
 
     def _measure(self, before: Trace, after: Trace) -> None:
+        if self._measured_before is not self._before:
+            before = self._measured_before.run(before.sample)
         outputs = zip(self._after.outputs, after.outputs, before.outputs)
         found = [self._after.as_batch(value, data, wanted.shape) for value, data, wanted in outputs]
         self._figures.add([data[None] for data in before.outputs], [data[None] for data in found])
@@ -178,7 +182,7 @@ class Trial:
         report = self._report
         report.real_inputs = True
         report.warnings += data.warnings
-        before, after = StackedProgram(self._before), StackedProgram(self._unstacked_after, self._after.frames)
+        before, after = StackedProgram(self._measured_before), StackedProgram(self._unstacked_after, self._after.frames)
         shapes = [self._before.shapes[value] for value in self._before.outputs]
         runs_at_once = int(np.clip(_STACKED_ELEMENTS // (self._elements + 1), 1, _STACKED_RUNS))
 
@@ -258,6 +262,11 @@ class Trial:
         if report.samples < count:
             report.warnings.append(f"{count - report.samples} samples were left out, since the first model gives NaN")
         report.warnings += findings.blind_spots(report.real_inputs)
+        if self._measured_before is not self._before:
+            report.warnings.append(
+                "the first model computes in float16: the verdict is for float32 arithmetic, "
+                "and the figures show what its roundings change"
+            )
 
     def _pursue(self, run: Run, tries: int) -> None:
         """Wander among the samples on which levels differ, in search of one on which an output does."""

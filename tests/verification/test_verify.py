@@ -303,6 +303,15 @@ def test_a_model_of_another_float_type_is_held_against_float32_between_casts(dty
     assert verify(model, invalid, samples=4).problems
 
 
+@pytest.mark.parametrize("inputs", [None, np.linspace(1, 2, 64).reshape(16, 4)], ids=["made", "given"])
+def test_the_figures_show_what_float16_arithmetic_rounds_away(inputs):
+    g = Graph()
+    model = in_type(g.model(g.op("Sub", g.op("Add", g.input(1, 4), 64), 64)), np.float16)
+    g = Graph()
+    report = verify(model, g.model(g.op("Identity", g.input(1, 4, dtype=np.float16))), inputs, samples=16)
+    assert report and 0.005 < report.output_error < 0.05 and "computes in float16" in report.warnings[-1]
+
+
 @pytest.mark.parametrize("classes", [{"classlabels_int64s": [0, 1, 2]}, {"classlabels_strings": ["a", "b", "c"]}])
 def test_the_scores_in_a_zipmap_are_compared(classes):
     def classifier(factors, **labels):
