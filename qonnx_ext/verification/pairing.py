@@ -129,7 +129,7 @@ class PairFinder:
             if len(reached) < _CANDIDATES:
                 queue += [follower for follower in self._followers[value] if follower not in reached]
                 reached |= dict.fromkeys(self._followers[value])
-        quantized = [value for value in reached if value in self._before.quantized]
+        quantized = [value for value in reached if self._is_candidate(value, target)]
         unused_first = sorted(quantized, key=self._first_pairing_of.__contains__)
         candidates = [_Observed(self._before.quantized_tensors[value], before) for value in unused_first]
         pairing = _best_pairing(candidates, target)
@@ -137,6 +137,13 @@ class PairFinder:
         # A second tensor that fits the same partner worse is no copy of the first, but a
         # requantization of it.
         return None if pairing and earlier and pairing.disagreement > 2 * earlier.disagreement + 1e-3 else pairing
+
+    def _is_candidate(self, value: ir.Value, target: _Observed) -> bool:
+        """Rule out a larger tensor that is paired as a whole, in which some channels could match by chance."""
+        if value not in self._before.quantized:
+            return False
+        earlier, size = self._first_pairing_of.get(value), math.prod(self._before.shapes[value])
+        return earlier is None or not earlier.sources.size == size > math.prod(target.shape)
 
 
 def _merged(nearest: Mapping[ir.Value, list[ir.Value]], values: Sequence[ir.Value]) -> list[ir.Value]:

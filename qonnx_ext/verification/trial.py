@@ -96,6 +96,7 @@ class Trial:
                 second.program.run([stack[0, ...] for stack in stacks])
         self._elements = sum(math.prod(self._before.shapes.get(value, ())) for value in self._before.varying)
         self._findings = Findings()
+        self._harmless_error = 0.0  # the largest that noise has explained without a flip
         # The verdict leaves float16 roundings out, since an allowance for them would hide faults.
         self._measured_before = self._before.rounding_to_float16()
 
@@ -123,6 +124,7 @@ class Trial:
         if data is None:
             count = settings.samples or max(affordable, tried)
             self._run_made_samples(count, tried)
+            count += 0 if settings.samples else self._screen_made_samples(count)
         else:
             count = data.count
             self._run_user_samples(data, affordable)
@@ -155,7 +157,7 @@ class Trial:
             report.samples += 1
             self._progress.activity = f"sample {min(report.samples + 1, count)} of {count}"
             free_trace = self._after.run(run.before.sample) if run.noise_flips else run.after  # with no flip undone
-            self._measure(run.before, free_trace)
+            self._learn_from(run, self._measure(run.before, free_trace))
             if report.samples <= len(self._pairing_runs) and self._after.frames == 1:
                 self._second.traces.append(free_trace)
             if report.problems:
@@ -167,12 +169,36 @@ class Trial:
             with blaming_second_model():
                 self._measure(reference, self._after.run(sample))
 
-    def _measure(self, before: Trace, after: Trace) -> None:
+    def _screen_made_samples(self, done: int) -> int:
+        """Run further samples, and judge only those with a larger error than any before. Return their number.
+
+        Where the noise takes most of the work, as in a deep float network, many more are affordable so.
+        """
+        before, after, effort = self._before, self._after, self._settings.effort
+        affordable = min(effort.most, int(effort.work / (1 + before.work_per_run + after.work_per_run)))
+        for extra in range(affordable - done):
+            if self._report.problems or before.work + after.work > 2 * effort.work:
+                return extra
+            reference, measured = before.run(self._maker(), self._progress.update), self._figures.samples
+            with blaming_second_model():
+                error = self._measure(reference, after.run(reference.sample))
+            self._report.samples += self._figures.samples > measured  # not one with NaN
+            if error > self._harmless_error and (run := self._comparison.run(reference)):
+                self._learn_from(self._judge(run), error)
+        return max(affordable - done, 0)
+
+    def _learn_from(self, run: Run, error: float) -> None:
+        """Note the relative error of a judged run, if noise alone has caused it."""
+        if not run.noise_flips and error <= _MOST_HARMLESS_ERROR:
+            self._harmless_error = max(self._harmless_error, error)
+
+    def _measure(self, before: Trace, after: Trace) -> float:
+        """Add one sample to the figures, and return its largest relative error."""
         if self._measured_before is not self._before:
             before = self._measured_before.run(before.sample)
         outputs = zip(self._after.outputs, after.outputs, before.outputs)
         found = [self._after.as_batch(value, data, wanted.shape) for value, data, wanted in outputs]
-        self._figures.add([data[None] for data in before.outputs], [data[None] for data in found])
+        return self._figures.add([data[None] for data in before.outputs], [data[None] for data in found])[0]
 
     def _run_user_samples(self, data: UserData, affordable: int) -> None:
         """Measure all samples, many at a time.
@@ -203,17 +229,15 @@ class Trial:
         if any(run.wrong_outputs for run in self._pairing_runs) and data.count >= _PAIRING_SAMPLES * data.batch:
             self._pair([stack[0, ...] for stack in chunk.inputs] for chunk in data.chunks(1))
 
-        done, harmless = 0, 0.0
+        done = 0
         for chunk in data.chunks(runs_at_once):
             for sample, error in self._measure_chunk(chunk, data.batch, outputs):
                 done += 1
                 self._progress.activity = f"sample {min(done * data.batch, data.count)} of {data.count}"
                 self._progress.update()
-                is_telling = done <= affordable or error > harmless
+                is_telling = done <= affordable or error > self._harmless_error
                 if is_telling and not report.problems and (run := self._comparison.run(sample)):
-                    run = self._judge(run)
-                    if not run.noise_flips and error <= _MOST_HARMLESS_ERROR:
-                        harmless = max(harmless, error)
+                    self._learn_from(self._judge(run), error)
         report.samples = self._figures.samples
 
     def _measure_chunk(self, chunk: Chunk, batch: int, outputs: _BothOutputs) -> Iterator[tuple[Sample, float]]:
