@@ -103,7 +103,7 @@ def source_in_folder(model_path: Path) -> Source:
 
 def prepare(editor: Editor) -> None:
     """Make the changes that every build makes, and that leave the result for each sample as it is."""
-    pipelines.run(editor, drop_constant_outputs, make_origins_unique)
+    pipelines.run(editor, pipelines.require_buildable, drop_constant_outputs, make_origins_unique)
     if any(len(shape_of(value)) > 1 and shape_of(value)[0] > 1 for value in editor.graph.inputs):
         pipelines.run(editor, pipelines.make_static, set_batch_to_one, pipelines.infer_static_shapes)
 

@@ -122,7 +122,7 @@ def forecast_of_streamlined(model: ModelWrapper, options: Options) -> Forecast:
 def outline(model: ModelWrapper, target: Target) -> Forecast:
     """List the nodes of a model that is about to be built. As yet, all are on the host."""
     editor = open_model(model)
-    pipelines.run(editor, pipelines.make_static, remove_constant_outputs)
+    pipelines.run(editor, pipelines.require_buildable, pipelines.make_static, remove_constant_outputs)
     return _outline(editor, target)
 
 
