@@ -7,9 +7,9 @@ HLS4ML_VERSION := 1.3.1
 
 .PHONY: demo test test-hardware lint bench
 
-demo: .venv/ready
-	mkdir -p build
-	.venv/bin/qonnx-ext convert examples/resnet.onnx -o build/resnet_finn.onnx
+demo: .venv-finn/ready
+	.venv-finn/bin/qonnx-ext build examples/digits.onnx -o build/digits --fps max --input-quant UINT8:1/16 \
+		--inputs examples/digits_test.npz
 
 test: .venv/ready .venv-finn/ready
 	.venv/bin/python $(PYTEST) $(COVERAGE) -m "not finn"

@@ -135,6 +135,6 @@ PAGES = {"reference.md": reference, "supported.md": supported}
 if __name__ == "__main__":
     for page, make in PAGES.items():
         (DOCS / page).write_text(make(), encoding="utf-8")
-    if upstream.installed_target() is FINN_PLUS:
+    if upstream.installed_target() == FINN_PLUS:
         with tempfile.TemporaryDirectory() as scratch:
             (DOCS / "tutorial.md").write_text(tutorial(Path(scratch)), encoding="utf-8")

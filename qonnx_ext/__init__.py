@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     )
     from qonnx_ext.verification import Report, VerificationError, Verified, verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BuildResult",
     "ConvertQDQToQuant",

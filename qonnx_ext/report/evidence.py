@@ -37,7 +37,7 @@ class Evidence:
         if data is not None:
             if data.problems and self.changes:
                 return [f"CHANGED by {options}, on your {data.samples:,} samples", *data.figures()]
-            return [*_lines(data), *([f"{options}: no output changes on your data"] if data and self.changes else [])]
+            return [*_lines(data), *([f"{options}: no difference on your data"] if data and self.changes else [])]
         if not self.changes:
             return [*_lines(made), "for the accuracy on your own data, add --inputs and --labels"]
         if APPROXIMATE in self.changes:

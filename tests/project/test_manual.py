@@ -28,7 +28,5 @@ def test_the_tutorial(tmp_path):
     (code,) = re.findall(r"```py\n(.*?)```", written, re.DOTALL)
     if upstream.installed_target() is FINN_PLUS:
         assert without_figures(written) == without_figures(rerun), f"{STALE} beside finn-plus"
-    assert "3 of 3 layers" in rerun
-    printed_recipes = re.findall(r"^ +(x = .*)$", rerun, re.MULTILINE)
-    assert printed_recipes == re.findall(r"^x = (?!np.float32\(\[).*$", code, re.MULTILINE)
+    assert "3 of 3 layers" in rerun and "accuracy: model 92.2%, hardware 92.2%" in rerun
     generate.run_in(tmp_path, "-c", code)
