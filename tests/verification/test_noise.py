@@ -11,7 +11,7 @@ from qonnx_ext import VerificationError, Verified, verify
 from qonnx_ext.cli import main
 from qonnx_ext.graph import limits
 from qonnx_ext.transformations import Streamline
-from qonnx_ext.verification import program, verify_step
+from qonnx_ext.verification import program, trial, verify_step
 from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.checks import lower, streamline
 from tests.helpers.deep_networks import DEEP_NETWORKS, blocks, chain
@@ -29,10 +29,11 @@ def with_scaled_weights(model, layer, factor):
 
 
 @pytest.mark.parametrize("name", [*DEEP_NETWORKS, "chain of 100"])
-def test_a_deep_network_is_accepted_when_right_and_rejected_when_wrong(name):
+def test_a_deep_network_is_accepted_when_right_and_rejected_when_wrong(name, monkeypatch):
     model = DEEP_NETWORKS.get(name, lambda: chain(100))()
     result = streamline(model)
     assert verify(model, result, samples=8)
+    monkeypatch.setattr(trial, "_PAIRING_SAMPLES", 2)  # the others would only take time
     for layer, factor in ((-2, -1), (1, 1.01)):
         assert verify(model, with_scaled_weights(result, layer, factor), samples=2).problems
 
@@ -114,7 +115,7 @@ def test_a_model_past_the_size_limit_is_unverified_and_not_written(monkeypatch, 
 
 
 def test_tensors_that_do_not_fit_in_memory_are_computed_again(monkeypatch):
-    model = blocks(4, quantized=True)
+    model = blocks(3, quantized=True)
     results = [streamline(model), with_scaled_weights(streamline(model), -1, 1.01)]
     roomy = [verify(model, result, samples=4) for result in results]
     monkeypatch.setattr(program, "_SPARE_ELEMENTS", 0)

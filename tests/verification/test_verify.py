@@ -111,7 +111,7 @@ def test_outputs_match_by_name_before_position():
     model = two_layers()
     swapped = copy.deepcopy(model)
     swapped.graph.output.reverse()
-    assert verify(model, swapped)
+    assert verify(model, swapped, samples=4)
     del swapped.graph.output[0]
     assert "outputs" in verify(model, swapped).problems[0]
 
@@ -179,13 +179,13 @@ def test_a_tensor_without_a_producer_is_not_taken_for_zeros():
 def test_order_shapes_and_annotations_must_be_true(spoil, message):
     result = streamline(two_layers())
     spoil(result)
-    assert message in verify(two_layers(), result).problems[0]
-    assert verify(result, result)
+    assert message in verify(two_layers(), result, samples=4).problems[0]
+    assert verify(result, result, samples=4)
 
 
 def test_outputs_that_ignore_the_samples_earn_a_warning():
     model = two_layers(scale=1000)
-    assert "hardly depend" in verify(model, model).warnings[0]
+    assert "hardly depend" in verify(model, model, samples=8).warnings[0]
 
 
 class DropBatchNorm(Transformation):
@@ -211,7 +211,7 @@ def test_a_build_folder_is_walked_to_the_first_wrong_step(tmp_path):
     wrong = streamline(two_layers(scale=0.32))
     for step, model in (("convert_to_hw", wrong), ("streamline", wrong), ("qonnx_to_finn", convert(two_layers()))):
         model.save(str(folder / f"step_{step}.onnx"))
-    report = verify(two_layers(), tmp_path)
+    report = verify(two_layers(), tmp_path, samples=16)
     assert (report.equivalent, report.step) == (False, "step_streamline")
 
 
@@ -348,10 +348,10 @@ def test_the_report_gives_output_error_and_top1_agreement():
         g = Graph()
         return g.model(g.op("Mul", g.input(*shape), factor))
 
-    same, larger, negated = (verify(scaled(1), scaled(factor)) for factor in (1, 1.25, -1))
+    same, larger, negated = (verify(scaled(1), scaled(factor), samples=8) for factor in (1, 1.25, -1))
     assert (same.output_error, same.top1_agreement) == (0, 1)
     assert (larger.output_error, larger.top1_agreement) == (pytest.approx(0.25), 1)
     assert (negated.to_dict()["output_error"], negated.to_dict()["top1_agreement"]) == (2, 0)
     assert "output error 0.25 (relative RMS) on made samples" in str(larger) and "agreement" not in str(larger)
     assert "0.25 (relative RMS), top-1 agreement 100.0%" in str(verify(scaled(1), scaled(1.25), np.eye(4)))
-    assert verify(scaled(1, (1, 2, 4, 4)), scaled(1, (1, 2, 4, 4))).top1_agreement is None
+    assert verify(scaled(1, (1, 2, 4, 4)), scaled(1, (1, 2, 4, 4)), samples=1).top1_agreement is None
