@@ -23,6 +23,7 @@ from qonnx_ext.verification.datatype_checks import DatatypeChecks
 from qonnx_ext.verification.kernels import kernel_for
 from qonnx_ext.verification.kernels.by_onnxruntime import expected_shapes, require_sane_size
 from qonnx_ext.verification.kernels.common import Kernel, widened
+from qonnx_ext.verification.kernels.lstm_cells import write_out_lstm_cells
 from qonnx_ext.verification.kernels.quantizer_nodes import unpacked
 from qonnx_ext.verification.quantized_tensors import QuantizedTensor, gives_levels, read_quantized
 from qonnx_ext.verification.roles import ARITHMETIC, CURVES, WEIGHTED_SUMS, layer_name, outputs_of, role_of
@@ -118,10 +119,12 @@ class Program:
 
         Symbolic input dimensions come from `shapes_like`; a symbolic batch is 1 otherwise.
         """
-        self._graph = graph = open_model(model).graph
+        editor = open_model(model)
+        self._graph = graph = editor.graph
         self.inputs = list(graph.inputs)
         for position, value in enumerate(self.inputs):
             _make_static(value, shapes_like[position] if position < len(shapes_like) else None)
+        write_out_lstm_cells(editor)
         self.reads = {node: values_read(node) for node in graph}
         self.writes = {node: outputs_of(node) for node in graph}
         self._kernels: dict[ir.Node, Kernel] = {node: kernel_for(node) for node in graph}
