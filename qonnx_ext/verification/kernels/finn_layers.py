@@ -111,7 +111,7 @@ def _weighted_sums(node: ir.Node, terms: int, multiply: _Binary) -> Callable[...
     activate = _activation(node) if has_fused_thresholds(node) else None
     is_exact = computes_on_integers(node)
     accumulator = discrete_type(attribute(node, "accDataType", "FLOAT32"))
-    summed_axes = 0 if layer_name(node) == "MVAU" else (1, 2, 3)
+    summed_axes = -2 if layer_name(node) == "MVAU" else (1, 2, 3)
     largest_gain = remembering(lambda weights: largest(np.abs(weights).sum(summed_axes, np.float64)))
 
     def compute(x: np.ndarray, weights: np.ndarray, *thresholds: np.ndarray) -> np.ndarray:
