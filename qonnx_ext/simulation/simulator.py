@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from qonnx.custom_op.registry import getCustomOp
 
+from qonnx_ext.graph.values import shape_of
 from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32
 from qonnx_ext.simulation.compilers import HlsCompiler, RtlCompiler
 from qonnx_ext.simulation.generation import WIDTH_CONVERTER, GeneratedDesign, plain_layers
@@ -44,18 +45,18 @@ def simulate_layers(
     design: GeneratedDesign, inputs: Sequence[Frames], tools: Tools, progress: Callable[[str], None] = lambda _: None
 ) -> Simulation:
     """Send all frames through each layer, back to back."""
-    return _Simulator(design, len(inputs[0]), progress).run(inputs, tools)
+    return _Simulator(design, progress).run(inputs, tools)
 
 
 class _Simulator:
-    def __init__(self, design: GeneratedDesign, frames: int, progress: Callable[[str], None]) -> None:
-        self._model, self._frames, self._progress = design.model, frames, progress
+    def __init__(self, design: GeneratedDesign, progress: Callable[[str], None]) -> None:
+        self._model, self._progress = design.model, progress
         self._reference = Program(plain_layers(design.model))
         self._reference_nodes = {node.name: node for node in self._reference.nodes}
         self._producers = {name: node for node in design.model.graph.node for name in node.output}
         self._not_run = dict(design.without_code)
         self._units: dict[str, list[Unit]] = {}  # by layer
-        self._commands: dict[Unit, list[str | Path]] = {}
+        self._programs: dict[Unit, Path] = {}
         self._words: dict[str, Words] = {}  # by tensor
         self._values: dict[str, Frames] = {}
 
@@ -92,73 +93,88 @@ class _Simulator:
     def _compile(self, compiler: HlsCompiler | RtlCompiler, units: list[Unit], layers: dict[Unit, str]) -> None:
         """Compile all at once or, if that fails, in halves, until the culprits stand alone."""
         try:
-            program = compiler.compile(units)
+            self._programs |= dict.fromkeys(units, compiler.compile(units))
         except CannotSimulate as reason:
             if len(units) == 1:
                 self._not_run[layers[units[0]]] = str(reason)
             else:
                 self._compile(compiler, units[: len(units) // 2], layers)
                 self._compile(compiler, units[len(units) // 2 :], layers)
-        else:
-            self._commands |= {unit: [program, *compiler.arguments(unit, self._frames)] for unit in units}
 
     def _run_layer(self, node: onnx.NodeProto) -> None:
-        wanted = self._wanted(node)
+        given = {name: self._values[name] for name in node.input if name in self._values}
+        wanted = self._wanted(node, given)
         self._values.update(zip(node.output, wanted, strict=True))
         if node.name in self._not_run:
             return
-        layer = getCustomOp(node)
-        for index, (name, words) in enumerate(zip(node.output, self._run_units(layer))):
-            datatype = self._output_datatype(layer, index)
-            values_per_word = int(at_port(layer.get_folded_output_shape, index)[-1])
-            streamed = unpack(words, datatype, values_per_word).reshape(self._frames, -1)
-            self._words[name], self._values[name] = words, streamed[:, np.argsort(self._stream_order(name))]
-            _require_equal(self._values[name], wanted[index], datatype)
+        for name, (words, values) in zip(node.output, self._checked(node, given, wanted, self._words)):
+            self._words[name], self._values[name] = words, values
+        if node.op_type.startswith(("MVAU", "VVAU")) and list(given) == [node.input[0]]:
+            weights = self._model.get_initializer(node.input[1])
+            if node.op_type.startswith("VVAU"):  # each value has one weight, so one frame serves all channels
+                weights = weights.reshape(len(weights), -1).T.reshape(-1, 1)
+            extremes = {node.input[0]: _for_extreme_sums(given[node.input[0]], weights.reshape(-1, weights.shape[-1]))}
+            try:
+                self._checked(node, extremes, self._wanted(node, extremes), {})
+            except WrongLayer as fault:
+                raise WrongLayer(f"{fault}, once its inputs are combined for the largest sums") from fault
 
-    def _wanted(self, node: onnx.NodeProto) -> list[Frames]:
+    def _wanted(self, node: onnx.NodeProto, given: dict[str, Frames]) -> list[Frames]:
         """Compute the layer's outputs from the inputs that it really gets."""
         if node.op_type.startswith(WIDTH_CONVERTER):
-            return [self._values[node.input[0]]]
+            return [given[node.input[0]]]
         program, twin, results = self._reference, self._reference_nodes[node.name], []
-        for frame in range(self._frames):
+        for frame in zip(*given.values()):
+            streams = dict(zip(given, frame))
             operands = [
-                program.constants[value]
-                if value in program.constants
-                else _as_tensor(self._values[value.name or ""][frame], self._model.get_tensor_shape(value.name))
-                for value in program.reads[twin]
+                _as_tensor(streams[name], shape_of(value)) if name in streams else program.constants[value]
+                for name, value in zip(filter(None, node.input), program.reads[twin])
             ]
             results.append([np.ravel(data) for data in program.call(twin, operands)])
         return [np.stack(output).astype(np.float64) for output in zip(*results)]
 
-    def _run_units(self, layer: Layer) -> list[Words]:
-        unit, *loaders = self._units[layer.onnx_node.name]
-        streamed = [index for index, name in enumerate(layer.onnx_node.input) if name in self._values]
-        feeds = {f"in{index}_V": self._input_words(layer, index) for index in streamed}
+    def _checked(
+        self, node: onnx.NodeProto, given: dict[str, Frames], wanted: list[Frames], words: dict[str, Words]
+    ) -> list[tuple[Words, Frames]]:
+        """Run the layer's code, and hold it to what is wanted. Inputs without `words` are packed as the driver does."""
+        layer, frames, (unit, *loaders) = getCustomOp(node), len(wanted[0]), self._units[node.name]
+        feeds = {
+            f"in{index}_V": words.pop(name) if name in words else self._packed(layer, index, given[name])
+            for index, name in enumerate(node.input)
+            if name in given
+        }
         for loader in loaders:
-            (feeds["in1_V"],) = self._run_unit(loader, {"s_axis_0": feeds["in1_V"]})
-        return self._run_unit(unit, feeds)
+            (feeds["in1_V"],) = self._run_unit(loader, {"s_axis_0": feeds["in1_V"]}, frames)
+        results = []
+        for index, stream in enumerate(self._run_unit(unit, feeds, frames)):
+            datatype = self._output_datatype(layer, index)
+            streamed = unpack(stream, datatype, int(at_port(layer.get_folded_output_shape, index)[-1]))
+            values = streamed.reshape(frames, -1)[:, np.argsort(self._stream_order(node.output[index]))]
+            _require_equal(values, wanted[index], datatype)
+            results.append((stream, values))
+        return results
 
-    def _input_words(self, layer: Layer, index: int) -> Words:
-        """Take the words of the layer before, or else pack the values as FINN's driver does."""
+    def _packed(self, layer: Layer, index: int, frames: Frames) -> Words:
         name = layer.onnx_node.input[index]
-        if name in self._words:
-            return self._words.pop(name)
-        values, datatype = self._values[name][:, self._stream_order(name)], self._model.get_tensor_datatype(name)
+        values, datatype = frames[:, self._stream_order(name)], self._model.get_tensor_datatype(name)
+        if name in self._producers:
+            datatype = at_port(layer.get_input_datatype, index)
         values_per_word = int(at_port(layer.get_folded_input_shape, index)[-1])
         words = pack(values, datatype, values_per_word)
         if datatype.is_integer() and (unpack(words, datatype, values_per_word) != values.ravel()).any():
             raise WrongLayer(f"takes {datatype.name}, but is given {values.min():g} to {values.max():g}")
         return words
 
-    def _run_unit(self, unit: Unit, feeds: dict[str, Words]) -> list[Words]:
+    def _run_unit(self, unit: Unit, feeds: dict[str, Words], frames: int) -> list[Words]:
         for port in unit.ports:
             if port.role != "output":
                 text = port.memory.encode() if port.role == "memory" else to_text(feeds[port.name])
                 (unit.folder / f"{port.name}.txt").write_bytes(text)
-        call(*self._commands[unit], folder=unit.folder)
+        compiler = HlsCompiler if unit.is_hls else RtlCompiler
+        call(self._programs[unit], *compiler.arguments(unit, frames), folder=unit.folder)
         streams = [from_text((unit.folder / f"{port.name}.txt").read_bytes()) for port in unit.outputs]
         for port, words in zip(unit.outputs, streams):
-            if len(words) != (owed := self._frames * port.words_per_frame):
+            if len(words) != (owed := frames * port.words_per_frame):
                 raise WrongLayer(f"gives {len(words)} words at {port.name}, not {owed}")
         return streams
 
@@ -179,6 +195,19 @@ class _Simulator:
             if is_depthwise:
                 return order.reshape(-1, math.prod(kernel), channels // simd, simd).swapaxes(1, 2).ravel()
         return order
+
+
+def _for_extreme_sums(frames: Frames, weights: np.ndarray) -> Frames:
+    """Make the two frames that take a column of weights to the highest and the lowest sum, as samples seldom do.
+
+    Each value is one that its place has had in some frame, so an accumulator that is sized by ranges holds the sums.
+    """
+    low, high = (bound.reshape(-1, len(weights)) for bound in (frames.min(axis=0), frames.max(axis=0)))
+    extremes = []
+    for signed in (weights, -weights):
+        reach = high @ signed.clip(min=0) + low @ signed.clip(max=0)
+        extremes.append(np.where(signed.T[reach.argmax(axis=1)] > 0, high, low).ravel())
+    return np.stack(extremes)
 
 
 def _as_tensor(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:

@@ -3,10 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from qonnx.core.datatype import DataType
 from qonnx.custom_op.registry import getCustomOp
 
+from qonnx_ext.simulation.generation import GeneratedDesign
+from qonnx_ext.simulation.simulator import simulate_layers
 from tests.helpers.builder import Graph
 from tests.helpers.simulation.checks import assert_same_as_model
 from tests.helpers.simulation.generation import estimate, generate_code
@@ -75,3 +78,14 @@ def test_right_code_for_other_weights(model, simulator, tmp_path):
     design.layers.set_initializer(weights, design.layers.get_initializer(weights)[::-1].copy())
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_same_as_model(simulator, generate_code(design, settings), model)
+
+
+def test_an_accumulator_that_only_a_combination_of_the_frames_overflows(styled, simulator):
+    design, settings = styled
+    layer = only_layer(design)
+    layer.set_nodeattr("accDataType", "INT9")
+    layer.set_nodeattr("outputDataType", "INT9")
+    design.layers.set_tensor_datatype(layer.onnx_node.output[0], DataType["INT9"])
+    generated = GeneratedDesign(generate_code(design, settings).layers, {})
+    (fault,) = simulate_layers(generated, [-8 * np.eye(8)], simulator.tools).wrong.values()
+    assert fault.endswith("for -320 in INT9, once its inputs are combined for the largest sums")
