@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,14 +35,32 @@ class Shuffle(Routing):
     def schedule(self) -> Schedule | None:
         return None  # it depends on that chain
 
+    def cycles(self) -> int | None:
+        """A chain with an InnerShuffle takes two cycles a word, where FINN counts one."""
+        if self.is_decomposed_by_finn and not self._moves_whole_words:
+            return 2 * self.output_words()
+        return super().cycles()
+
+    @property
+    def _shape(self) -> Sequence[int]:
+        return self.attributes.get("transpose_in_shape") or self.attributes["in_shape"]  # Xilinx dev's InnerShuffle
+
+    @property
+    def _perm(self) -> Sequence[int]:
+        rank = len(self._shape)
+        return self.attributes.get("perm") or [*range(rank - 2), rank - 1, rank - 2]
+
+    @property
+    def _moves_whole_words(self) -> bool:
+        return self._perm[-1] == len(self._perm) - 1
+
     def resources(self, fabric: Fabric) -> Resources:
         """It holds two pages, in a bank for each of SIMD elements. A page is what the unmoved leading axes repeat."""
-        shape = self.attributes["transpose_in_shape"]
-        perm = self.attributes.get("perm") or [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+        shape, perm = self._shape, self._perm
         unmoved = sum(1 for _ in itertools.takewhile(lambda axis: perm[axis] == axis, range(len(perm))))
         words, bits = 2 * math.prod(shape[unmoved:]) // self.simd, self.inputs[0].element_bits
         counters = fabric.logic(hls_layer=1, counter_bit=words.bit_length())
-        if perm[-1] == len(perm) - 1:  # whole words move, through one ring buffer
+        if self._moves_whole_words:  # through one ring buffer
             ring = fabric.memory(1 << (words // 2).bit_length(), self.simd * bits, is_dual_port=True)
             return counters + ring + fabric.logic(register_bit=3 * self.simd * bits)
         # Each bank has its own address, and a crossbar on either side.
@@ -60,8 +79,7 @@ class InnerShuffle(Shuffle):
 
     def schedule(self) -> Schedule:
         """It gives a word in every second cycle, as only three reads fit into the six cycles that each takes."""
-        shape = self.attributes.get("transpose_in_shape") or self.attributes["in_shape"]  # Xilinx dev has only that
-        page = math.prod(shape[-2:]) // self.simd
+        page = math.prod(self._shape[-2:]) // self.simd
         needed, taken = loops((page, 0), step=2 * page), loops((page, 1), step=2 * page, start=-2 * page)
         return Schedule(2 * self.output_words(), [needed], [loops(step=2)], [taken], latency=7)
 
