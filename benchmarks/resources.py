@@ -1,4 +1,4 @@
-"""The cost of the final layers with the stock steps and with ours: FINN's estimates, and our own counts.
+"""The final designs of the stock steps and of ours by the resource model, with our FIFO depths and without the shell.
 
 python -m benchmarks.resources [--approximate] MODEL...
 
@@ -18,9 +18,15 @@ from qonnx_ext.finn import replace_steps, upstream
 from qonnx_ext.finn.placeholders import put_placeholders
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
-from qonnx_ext.hardware.cost import cost_of_graph
+from qonnx_ext.hardware.boards import Fpga
+from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.fifos import with_sized_fifos
+from qonnx_ext.hardware.pipeline import Pipeline
+from qonnx_ext.hardware.resources import usage_of
+from qonnx_ext.targets import FINN_PLUS
 
-COLUMNS = ("LUT", "BRAM", "DSP", "Cycles per frame", "Memory in kbit", "Million bit operations")
+COLUMNS = ("LUT", "BRAM", "DSP", "Cycles per frame")
+PART = "xczu3eg-sbva484-1-e"
 
 
 def build(model: str, folder: str, variant: str) -> None:
@@ -34,7 +40,7 @@ def build(model: str, folder: str, variant: str) -> None:
         steps=steps if variant == "stock" else replace_steps(steps, approximate=variant == "approximate"),
         synth_clk_period_ns=10.0,
         target_fps=1000,
-        fpga_part="xczu3eg-sbva484-1-e",
+        fpga_part=PART,
         generate_outputs=[configuration.DataflowOutputType.ESTIMATE_REPORTS],
         enable_build_pdb_debug=False,
     )
@@ -58,11 +64,10 @@ def figures(model: str, variant: str) -> list[str] | None:
         if (reports / "approximation.json").exists():
             found = json.loads((reports / "approximation.json").read_text())
             print(f"<!-- {len(found.pop('layers'))} tables approximated: {found} -->")
-        total = json.loads((reports / "estimate_layer_resources.json").read_text())["total"]
-        cycles = json.loads((reports / "estimate_network_performance.json").read_text())["max_cycles"]
-        cost = cost_of_graph(open_model(load_model(models / "step_generate_estimate_reports.onnx")).graph)
-    counts = (total["LUT"], total["BRAM_18K"], total["DSP"], cycles)
-    return [*(f"{count:,.0f}" for count in counts), f"{cost.memory / 1e3:,.1f}", f"{cost.work / 1e6:,.2f}"]
+        design = Design.of(open_model(load_model(models / "step_generate_estimate_reports.onnx")).graph)
+        usage = usage_of(with_sized_fifos(design), Fpga(PART), upstream.installed_target() or FINN_PLUS)
+    total = usage.total - usage.shell
+    return [f"{count:,.0f}" for count in (total.lut, total.bram, total.dsp, Pipeline.of(design).cycles)]
 
 
 def main() -> None:

@@ -73,6 +73,7 @@ class Options:
     target: Target = FINN_PLUS
     standalone_thresholds: bool = False
     keeps_stock_layers: bool = False  # a user's file names the layers, so no saving may rename or split one
+    chooses_by_bits: bool = False  # a folding file of version 0.2 names the layers, so its rules choose them
     quantizes_input: bool = False  # whether the quantizer of a float input goes into hardware
     shuffles_input: bool = False  # whether a Transpose before the first layer goes into hardware
     requant_from_bits: float | None = None  # the width from which a table becomes a Requant layer; None goes by cost

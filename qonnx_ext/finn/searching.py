@@ -83,13 +83,17 @@ def _report(findings: Findings, path: Path) -> None:
 def _cycle_counter(editor: Editor) -> Callable[[Layer], int]:
     """Count a layer's cycles by its schedule, and ask FINN about one that has none."""
     nodes = {node.outputs[0].name: node for node in editor.graph}
+    by_finn: dict[str, int] = {}  # it simulates a Shuffle in Python to tell
 
     def cycles_of(layer: Layer) -> int:
         if cycles := layer.cycles():
             return cycles
-        node = nodes[layer.outputs[0].name]
-        attributes = [*node.attributes.values(), *make_attributes(layer.folding)]
-        return upstream.cycles_of(ir.Node(node.domain, node.op_type, [], attributes, num_outputs=0, name=node.name))
+        node, key = nodes[layer.outputs[0].name], f"{layer.kind} {layer.style} {layer.attributes}"
+        if key not in by_finn:
+            attributes = [*node.attributes.values(), *make_attributes(layer.folding)]
+            copy = ir.Node(node.domain, node.op_type, [], attributes, num_outputs=0, name=node.name)
+            by_finn[key] = upstream.cycles_of(copy)
+        return by_finn[key]
 
     return cycles_of
 

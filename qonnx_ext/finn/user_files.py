@@ -67,6 +67,8 @@ def options_for_files(editor: Editor, cfg: Any, approximate: bool) -> Options:
     own = misfit(ours)
     if own.is_perfect:
         return ours
+    if (earlier := misfit(dataclasses.replace(ours, chooses_by_bits=True))).is_perfect:
+        return earlier.options
     stock = misfit(options_like_stock(cfg))
     if ours.target.has_floats and any(stock.unmatched):
         # Stock FINN quantizes a float input in hardware, which numbers all other Thresholding layers one higher.

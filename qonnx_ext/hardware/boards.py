@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qonnx_ext.errors import ModelError
 from qonnx_ext.hardware.fabric import DMA, RESOURCES, Fabric, Family, Resources
 
-__all__ = ["BOARDS", "RESOURCES", "TYPICAL_TOTALS", "Fpga", "fpga_of_board", "fpga_of_part"]
+__all__ = ["BOARDS", "RESOURCES", "TYPICAL_FPGA", "TYPICAL_TOTALS", "Fpga", "fpga_of_board", "fpga_of_part"]
 
 ZYNQ, ALVEO = "vivado_zynq", "vitis_alveo"  # FINN's names for its ways to a bitfile
 
@@ -52,7 +52,6 @@ _DEVICES = {
     "xcve2802": Resources(520_704, 1_200, 264, 1_312),
     "xcv80": Resources(2_574_208, 7_482, 1_925, 10_848),
 }
-TYPICAL_TOTALS = _DEVICES["xczu3eg"]  # they weigh the resources against each other where no part does
 # What FINN's `platforms` leave to the kernels of an Alveo. The rest of the device is its shell.
 _BESIDE_THE_SHELL = {
     "xcu50": Resources(742_560, 2_256, 608, 5_352),
@@ -104,6 +103,10 @@ class Fpga:
         if self.device in _BESIDE_THE_SHELL:
             return _DEVICES[self.device] - _BESIDE_THE_SHELL[self.device] + DMA * streams
         return _ZYNQ_SHELL + DMA * streams
+
+
+# Where no part is given, or its totals are not known, this one weighs the resources against each other.
+TYPICAL_FPGA, TYPICAL_TOTALS = Fpga("xczu3eg"), _DEVICES["xczu3eg"]
 
 
 def fpga_of_board(name: str) -> Fpga:

@@ -136,9 +136,9 @@ class Candidates:
         (cycles, unit), scope = self._timed[index], self._scope
         fifos = [scope.shallow_fifo(layer.output_width(0)) * len(layer.outputs) for layer in unit.layers]
         around = sum(fifos, Resources(lut=self._inner_conversion(unit)[0]))
-        windows = [None] if unit.window is None else _implemented(unit.window, scope)
+        windows = [None] if unit.window is None else implemented(unit.window, scope)
         priced = []
-        for layer, window in itertools.product(_implemented(unit.layer, scope), windows):
+        for layer, window in itertools.product(implemented(unit.layer, scope), windows):
             built = Unit(layer, window)
             resources = sum((each.resources(scope.fabric) for each in built.layers), around)
             priced.append((Candidate(built, cycles, resources), layer.is_writeable and not unit.layer.is_writeable))
@@ -181,7 +181,7 @@ def _keeps(unit: Unit, fixed: Mapping[str, Folding]) -> bool:
     return all(layer.folding.get(name, number) == number for layer, name, number in wanted)
 
 
-def _implemented(layer: Layer, scope: Scope) -> list[Layer]:
+def implemented(layer: Layer, scope: Scope) -> list[Layer]:
     """Give the layer in each combination of its alternatives. An attribute that it already has is the user's."""
 
     def is_open(alternatives: list[Settings]) -> bool:

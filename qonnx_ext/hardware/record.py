@@ -220,14 +220,6 @@ class Layer:
         control = fabric.logic(rtl_layer=1) if self.style == "rtl" else fabric.logic(hls_layer=1)
         return control + fabric.logic(register_bit=self.output_width(0) * len(self.outputs))
 
-    def memory_bits(self) -> int:
-        """Return the bits of its weights, thresholds and other constants."""
-        return sum(tensor.size * tensor.element_bits for tensor in self.inputs if tensor.constant is not None)
-
-    def bit_operations(self) -> int:
-        """Count a frame's work: the product of the widths for a multiplication, and the width for a comparison."""
-        return 0
-
 
 class UnknownLayer(Layer):
     """A layer without a record, such as attention, a loop or a user's own. It keeps its datatypes and its folding."""

@@ -42,7 +42,7 @@ def replace_even_tables(editor: Editor, options: Options, tolerance: int = 0) ->
         if inputs is None or outputs is None or outputs.bits < 2:
             continue
         from_bits = options.requant_from_bits
-        is_wanted = is_worth_a_requant(node) if from_bits is None else outputs.bits >= from_bits
+        is_wanted = is_worth_a_requant(node, options) if from_bits is None else outputs.bits >= from_bits
         if is_wanted and (requant := _as_requant(editor, node, inputs, tolerance)):
             replaced.append(Replacement(origin_of(node), saving_by_requant(node)))
             editor.replace(node.outputs[0], requant)

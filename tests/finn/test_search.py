@@ -45,6 +45,18 @@ def test_a_folding_file_brings_back_the_styles_that_the_search_chose(fps, build,
     assert described(build(model, target_fps=fps, folding_config_file=str(path), **options)()) == searched
 
 
+def test_a_folding_file_of_version_0_2_still_finds_its_layers(build, tmp_path):
+    """That version fused these thresholds, and it split off those that all channels share."""
+    g = Graph()
+    x = g.act(g.op("Add", g.dense(g.quant(g.input(1, 288)), 64), g.normal(64)), 0.26)
+    model = g.model(g.dense(g.act(g.dense(x, 64), 0.26), 2))
+    names = ["MVAU_hls_0", "MVAU_rtl_0", "Thresholding_rtl_0", "MVAU_rtl_1"]
+    assert list(described(build(model)())) != names
+    (tmp_path / "folding.json").write_text(json.dumps({name: {"PE": 2} for name in names}))
+    layers = described(build(model, folding_config_file=str(tmp_path / "folding.json"))())
+    assert {name: layer["PE"] for name, layer in layers.items()} == dict.fromkeys(names, 2)
+
+
 def test_the_search_works_around_the_users_settings(build, tmp_path):
     model, folding, styles = dense_layers(48, 48, 8), tmp_path / "folding.json", tmp_path / "styles.json"
     styles.write_text(json.dumps({"Defaults": {"preferred_impl_style": ["hls", ["MVAU"]]}}))

@@ -97,7 +97,7 @@ def test_layers_of_the_same_names_get_the_channels_that_the_file_was_written_for
 
 def test_a_step_is_not_skipped_after_a_users_step_has_changed_the_folding(build, configuration):
     def step_fold_by_hand(model, cfg):
-        getCustomOp(model.get_node_from_name("MVAU_hls_0")).set_nodeattr("SIMD", 5)
+        getCustomOp(model.graph.node[0]).set_nodeattr("SIMD", 5)
         return model
 
     g, listed = Graph(), replace_steps(configuration.estimate_only_dataflow_steps, samples=1)

@@ -11,7 +11,6 @@ import qonnx_ext
 from qonnx_ext import ModelError, pipelines
 from qonnx_ext.graph.exchange import close_model, open_model
 from qonnx_ext.graph.values import attribute, constant_of, datatype_of, inputs_of, is_finn_layer, set_attributes
-from qonnx_ext.hardware.cost import cost_of_graph
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.folding import hold_to_constraints
@@ -161,8 +160,11 @@ def test_a_transposed_convolution_multiplies_no_zeros():
     g = Graph()
     x = g.op("ConvTranspose", networks.stem(g, 8, 8), g.weights(4, 4, 4, 4), strides=[2, 2], pads=[1] * 4)
     model = networks.head(g, x)
-    subpixel, padded = (cost_of_graph(hardware(model, keeps_stock_layers=keeps).graph) for keeps in (False, True))
-    assert subpixel.work < padded.work / 2
+
+    def products(editor):
+        return sum(layer.outputs[0].size * layer.terms for layer in Design.of(layers(editor, "MVAU")).layers)
+
+    assert products(hardware(model)) < products(hardware(model, keeps_stock_layers=True)) / 2
 
 
 def test_an_hls_mvau_gets_the_simd_that_its_width_needs():

@@ -17,7 +17,8 @@ from qonnx_ext.hardware.record import RECORDS, Tensor, UnknownLayer
 from qonnx_ext.hardware.resources import Usage, usage_of
 from qonnx_ext.targets import FINN_MAIN, FINN_PLUS
 from tests.helpers import networks
-from tests.helpers.plans import hardware
+from tests.helpers.builder import Graph
+from tests.helpers.plans import hardware, layers
 
 PYNQ, ZCU104 = fpga_of_board("Pynq-Z1"), fpga_of_board("ZCU104")
 
@@ -66,9 +67,9 @@ ON_MAIN = [networks.split_and_concat, networks.residual_on_an_accumulator]
 )
 def test_no_layer_is_free_and_none_needs_the_shapes_of_its_streams(make, target):
     model = close_model(hardware(networks.network(make), target=target))
-    layers = [node.name for node in model.graph.node if "finn" in node.domain]
+    names = [node.name for node in model.graph.node if "finn" in node.domain]
     found = estimate_resources(model, "xczu7ev-ffvc1156-2-e")
-    assert list(found) == layers and all(each["LUT"] > 0 for each in found.values())
+    assert list(found) == names and all(each["LUT"] > 0 for each in found.values())
     bare = ModelWrapper(model.model, make_deepcopy=True)
     del bare.graph.value_info[:]
     assert estimate_resources(bare, "xczu7ev-ffvc1156-2-e") == found
@@ -131,3 +132,21 @@ def test_the_boards_are_finns():
         assert fpga == boards.fpga_of_board(fpga.board) and fpga.capacity
         blocks = {"SERIES_7": "DSP48E1", "ULTRASCALE": "DSP48E2", "VERSAL": "DSP58"}
         assert blocks[fpga.fabric.family.name] == get_dsp_block(fpga.part)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "channels", "bits", "kinds", "in_0_2"),
+    [
+        (36, 16, 4, [], []),
+        (288, 64, 4, ["Thresholding"], []),  # so that the MVAU can be in RTL
+        (36, 16, 8, ["Thresholding"], ["Requant"]),
+        (288, 64, 8, ["Requant"], ["Requant"]),
+    ],
+)
+def test_the_plan_quantizes_in_the_cheapest_way(inputs, channels, bits, kinds, in_0_2):
+    g = Graph()
+    x = g.op("Add", g.dense(g.quant(g.input(1, inputs), bits=bits), channels, bits=bits), g.normal(channels))
+    model = g.model(g.dense(g.act(x, 0.26, bits=bits), 2))
+    for by_bits, between in ((False, kinds), (True, in_0_2)):
+        made = [node.op_type for node in layers(hardware(model, chooses_by_bits=by_bits))]
+        assert made == ["MVAU", *between, "MVAU"]

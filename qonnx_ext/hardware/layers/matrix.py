@@ -67,26 +67,10 @@ class _WithWeights(Layer):
     def channels(self) -> int:
         return self.attributes.get("MH") or self.attributes["Channels"]
 
-    @property
-    def multiplications(self) -> int:
-        """The number of products in one frame."""
-        return self.outputs[0].size * self.terms
-
     def word_widths(self) -> Iterator[int]:
         yield from super().word_widths()
         if self.attributes.get("mem_mode") != "internal_embedded":  # the weights come as a stream
             yield self.pe * self.simd * self.inputs[1].element_bits
-
-    def memory_bits(self) -> int:
-        """Thresholds are stored for each channel, even if all channels have the same."""
-        weights, *tables = self.inputs[1:]
-        weight_bits = 0 if weights.constant is None else weights.size * weights.element_bits
-        return weight_bits + sum(self.outputs[0].channels * table.shape[1] * table.element_bits for table in tables)
-
-    def bit_operations(self) -> int:
-        source, weights, *tables = self.inputs
-        comparisons = sum(self.outputs[0].size * table.shape[1] * table.element_bits for table in tables)
-        return self.multiplications * source.element_bits * weights.element_bits + comparisons
 
     def _with_pipeline(self, schedule: Schedule) -> Schedule:
         """Add what the multipliers and the tree of adders take."""

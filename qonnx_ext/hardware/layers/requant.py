@@ -32,9 +32,6 @@ class Requant(Layer):
         lowest, highest = (function.levels(end.reshape(-1, 1))[:, 0] for end in (inputs.low, inputs.high))
         return Range.between(lowest, highest), datatype
 
-    def bit_operations(self) -> int:
-        return self.outputs[0].size * FLOAT_BITS * self.inputs[0].element_bits
-
     def schedule(self) -> Schedule:
         return self.word_by_word(stages=12, rtl_latency=6)
 

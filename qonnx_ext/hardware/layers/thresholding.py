@@ -45,10 +45,6 @@ class Thresholding(Layer):
         set_attributes(node, {"numSteps": table.steps, "ActVal": table.lowest})
         return levels, datatype
 
-    def bit_operations(self) -> int:
-        comparisons = self.outputs[0].size * self.attributes["numSteps"].bit_length()
-        return comparisons * self.inputs[0].element_bits
-
     def schedule(self) -> Schedule:
         """The RTL makes a binary search, and has a queue for all the words that are in its pipeline."""
         search = self.inputs[1].shape[-1].bit_length() * (1 + self.attributes.get("deep_pipeline", 1))

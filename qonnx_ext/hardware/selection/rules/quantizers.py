@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import Shape, attribute, constant_of, datatype_of, input_of, produced_by, shape_of
+from qonnx_ext.graph.values import attribute, constant_of, datatype_of, input_of, produced_by, shape_of
 from qonnx_ext.hardware.cost import is_cheaper_fused
 from qonnx_ext.hardware.layers.requant import RequantFunction, add_requant
 from qonnx_ext.hardware.nodes import kind_of, vector_attributes
@@ -43,20 +43,21 @@ def multithreshold(planner: Planner, node: ir.Node) -> Choice:
     levels: dict[str, Any] = {"ActVal": 0 if table.bipolar else table.lowest, "outputDataType": datatype}
     thresholds = planner.editor.constant(table.thresholds, datatype=datatype_of(input_of(node, 1)))
     before = planner.layer_before(source)
-    if before is not None and _takes_thresholds(planner, before, table.thresholds.shape):
+    if before is not None and _takes_thresholds(planner, before, source, table.thresholds):
         return Choice(planner.altered(before, [*before.inputs, thresholds], noActivation=0, **levels))
     sizes = {"numSteps": table.steps, "PE": 1, **vector_attributes(shape)}
     return Choice([planner.layer("Thresholding", [source, thresholds], shape, **sizes, **levels)], role)
 
 
-def _takes_thresholds(planner: Planner, layer: ir.Node, table_shape: Shape) -> bool:
+def _takes_thresholds(planner: Planner, layer: ir.Node, sums: ir.Value, thresholds: np.ndarray) -> bool:
     if kind_of(layer) not in ("MVAU", "VVAU") or not attribute(layer, "noActivation"):
         return False
     if shape_of(input_of(layer))[0] != 1:  # an MVAU that only reshapes, and that the host may yet take over
         return False
     if planner.options.standalone_thresholds or attribute(layer, "mem_mode") == "dynamic":
         return False
-    return planner.options.keeps_stock_layers or is_cheaper_fused(table_shape, shape_of(layer.outputs[0])[-1])
+    sum_type = datatype_of(sums) or "INT32"
+    return planner.options.keeps_stock_layers or is_cheaper_fused(layer, thresholds, sum_type, planner.options)
 
 
 def wide_quantizer(planner: Planner, node: ir.Node) -> Choice:
