@@ -53,7 +53,8 @@ def step_qonnx_to_finn(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> Mo
             tell(f"dropped the constant outputs {dropped}")
 
     convert = partial(pipelines.convert, max_bits=cfg.max_multithreshold_bit_width)
-    result = rewrite(model, pipelines.make_static, drop_constant_outputs, convert, readable_names=True)
+    passes = pipelines.require_buildable, pipelines.make_static, drop_constant_outputs, convert
+    result = rewrite(model, *passes, readable_names=True)
     require_equivalent("step_qonnx_to_finn", model, result, extra.samples)
     check_on_reference_data(result, cfg, "QONNX_TO_FINN_PYTHON")
     return result
