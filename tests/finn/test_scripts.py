@@ -192,7 +192,7 @@ def test_accumulators_stay_wide_on_request(build):
 
 @pytest.mark.parametrize(("threshold", "count"), [(9, 1), (None, 0), (4, 2)])
 def test_the_requant_threshold_decides_once_it_is_changed(threshold, count, build):
-    model = perceptron(Graph(), bits=8, width=64)
+    model = perceptron(Graph(), bits=8, width=96)
     saved = build(model, requant_bitwidth_threshold=threshold, standalone_thresholds=True)
     assert op_types(saved()).count("Requant_hls") == count
     assert_same_function(model, saved("dataflow_parent"))
