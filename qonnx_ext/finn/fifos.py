@@ -16,6 +16,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.transformation.base import Transformation
 
 from qonnx_ext.finn import upstream
+from qonnx_ext.finn.boards import fpga_of_configuration
 from qonnx_ext.finn.checking import ExtraOptions, build_step
 from qonnx_ext.finn.fifo_files import DepthFile, NamedFifo, depths_in_folding_file, named_fifos, require_same_names
 from qonnx_ext.finn.journal import tell, warn
@@ -25,6 +26,7 @@ from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.runner import rewrite
 from qonnx_ext.graph.values import attribute, is_finn_layer, set_attributes, static_shape
 from qonnx_ext.hardware.design import Design
+from qonnx_ext.hardware.fabric import Fabric, Family
 from qonnx_ext.hardware.fifos import LEAST_DEPTH, size_fifos, with_depths
 from qonnx_ext.hardware.nodes import DEFAULT_FIFO_DEPTH, streams_of
 from qonnx_ext.hardware.pipeline import Pipeline, UnknownSchedule
@@ -46,7 +48,7 @@ class SizeFIFOs(Transformation):
 
     def apply(self, model: ModelWrapper) -> tuple[ModelWrapper, bool]:
         try:
-            return _sized(model, lambda _: {})[0], False
+            return _sized(model, Fabric(Family.ULTRASCALE, has_uram=False), lambda _: {})[0], False
         except UnknownSchedule as error:
             warn(f"the FIFOs are not sized, since {error}")
             return model, False
@@ -65,8 +67,9 @@ def step_size_fifos(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> Model
     if model.get_nodes_by_op_type("Shuffle"):
         model = upstream.stock("step_transpose_decomposition")(model, cfg)
     file = DepthFile(cfg) if _is_finn_plus() else None
+    depths_in_files = file.users_depths if file else lambda _: depths_in_folding_file(cfg)
     try:
-        result, fifos = _sized(model, file.users_depths if file else lambda _: depths_in_folding_file(cfg))
+        result, fifos = _sized(model, fpga_of_configuration(cfg).fabric, depths_in_files)
     except UnknownSchedule as error:
         has_own = file.is_users if file else _has_users_depths(model, cfg)
         cfg.auto_fifo_depths = cfg.auto_fifo_depths or not has_own
@@ -88,7 +91,7 @@ def step_size_fifos(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> Model
 
 
 def _sized(
-    model: ModelWrapper, depths_in_files: Callable[[list[NamedFifo]], dict[str, int]]
+    model: ModelWrapper, fabric: Fabric, depths_in_files: Callable[[list[NamedFifo]], dict[str, int]]
 ) -> tuple[ModelWrapper, list[NamedFifo]]:
     """Return the model with depths at its layers, and its FIFOs. The user's files give depths by the FIFOs' names."""
     fifos: list[NamedFifo] = []
@@ -100,6 +103,8 @@ def _sized(
             _forget_our_depths(node)
         design = Design.of(nodes)
         pipeline = Pipeline.of(design)
+        if unsound := next((layer for layer in design.layers if layer.hazard(fabric)), None):
+            raise UnknownSchedule(f"shallow FIFOs hold layers up, which makes {unsound.name!r} lose results")
         ours = named_fifos(pipeline, size_fifos(pipeline), editor.graph)
         in_files = depths_in_files(ours)
         at_layers = {index: link.depth for index, link in enumerate(pipeline.links) if link.depth > DEFAULT_FIFO_DEPTH}

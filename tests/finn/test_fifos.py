@@ -8,12 +8,14 @@ from qonnx.custom_op.registry import getCustomOp
 
 from qonnx_ext import ModelWarning
 from qonnx_ext.finn import SizeFIFOs, replace_steps, step_size_fifos, upstream
+from qonnx_ext.finn.boards import fpga_of_configuration
 from qonnx_ext.finn.fifo_files import require_same_names
 from qonnx_ext.finn.fifos import _sized
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP
 from qonnx_ext.graph import build_folder
 from qonnx_ext.targets import FINN_PLUS
 from tests.helpers import networks
+from tests.helpers.builder import Graph
 from tests.helpers.builds import NEEDS_FINN, SETTINGS
 from tests.helpers.paths import MODELS
 
@@ -79,7 +81,8 @@ def test_fifos_get_the_names_that_we_expect(build, configuration, cfg, make):
     steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
     model = build(networks.network(make), steps=steps, target_fps=300_000)()
     # Each FIFO gets a depth of its own, so that any two names in the wrong order show.
-    result, fifos = _sized(model, lambda fifos: {fifo.name: 1000 + number for number, fifo in enumerate(fifos)})
+    fabric = fpga_of_configuration(cfg).fabric
+    result, fifos = _sized(model, fabric, lambda fifos: {fifo.name: 1000 + number for number, fifo in enumerate(fifos)})
     require_same_names(result, fifos, cfg)
 
 
@@ -95,6 +98,17 @@ def test_an_unknown_layer_leaves_the_sizing_to_finn(folded, cfg):
     getCustomOp(window).set_nodeattr("dynamic_mode", 1)
     with pytest.warns(ModelWarning, match=f"the timing of layer '{window.name}'.* so FINN sizes the FIFOs"):
         assert step_size_fifos(folded, cfg).model == folded.model
+    assert cfg.auto_fifo_depths
+
+
+@only_finn_plus
+def test_so_does_an_mvau_that_must_not_be_held_up(build, configuration, cfg):
+    g = Graph()
+    steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
+    model = build(g.model(g.dense(g.quant(g.input(1, 4), bits=8), 32)), steps=steps, target_fps=None)()
+    getCustomOp(model.get_nodes_by_op_type("MVAU_rtl")[0]).set_nodeattr("SIMD", 4)
+    with pytest.warns(ModelWarning, match="makes 'MVAU_rtl_0' lose results, so FINN sizes the FIFOs"):
+        step_size_fifos(model, cfg)
     assert cfg.auto_fifo_depths
 
 
