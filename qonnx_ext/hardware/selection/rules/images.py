@@ -185,4 +185,6 @@ def crop_layer(planner: Planner, image: ir.Value, corner: Shape, size: Shape) ->
     (top, left), (rows, columns) = corner, size
     margins = {"CropNorth": top, "CropWest": left, "CropSouth": height - top - rows, "CropEast": width - left - columns}
     sizes = {"ImgDim": [height, width], "NumChannels": channels, "numInputVectors": [1]}
-    return planner.layer("Crop", [image], (1, *size, channels), SIMD=1, **sizes, **margins)
+    # The RTL takes the first word behind a gap even if its two registers are full, and loses it.
+    shape = (1, *size, channels)
+    return planner.layer("Crop", [image], shape, SIMD=1, preferred_impl_style="hls", **sizes, **margins)
