@@ -29,6 +29,7 @@ class Cause(enum.Enum):
     BATCH = "batch"  # FINN's windows take one image at a time
     INTERPOLATES = "interpolates"  # a Resize that does not repeat pixels
     SIGNED_INDICES = "signed_indices"
+    NOT_FINITE = "not_finite"  # a constant holds an infinity or NaN
     NEWER_FINN = "newer_finn"  # another target has the layer
 
 

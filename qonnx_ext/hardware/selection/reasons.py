@@ -41,6 +41,7 @@ ADVICE = {
     "`qonnx-ext build` does so by itself where the samples are independent.",
     Cause.INTERPOLATES: "Resize by nearest neighbour, or bilinearly by whole factors.",
     Cause.SIGNED_INDICES: "Annotate the indices with an unsigned datatype, by model.set_tensor_datatype.",
+    Cause.NOT_FINITE: "Use finite numbers: for a mask, -1e9 in place of minus infinity.",
     Cause.NEWER_FINN: "Use finn-plus, which has the most layers, or change the network here.",
 }
 

@@ -40,11 +40,14 @@ def _expanded(editor: Editor, node: ir.Node) -> ir.Value:
         scores = editor.add_arithmetic(squashed, ("Mul", np.array(cap)))
     if (mask := optional_input(node, 3)) is not None:
         scores = _masked(editor, scores, mask)
-    if attribute(node, "is_causal", 0):
-        scores = _masked(editor, scores, editor.constant(np.tri(queries, keys), bool))
+    past = editor.constant(np.tri(queries, keys), bool) if attribute(node, "is_causal", 0) else None
+    if past is not None:
+        scores = _masked(editor, scores, past)
     weights = editor.reshape(editor.add("Softmax", [scores], axis=3), (*grouped, keys))
     result = editor.add("MatMul", [weights, value], (*grouped, value_width))
     result = editor.reshape(result, (batch, heads, queries, value_width))
+    if mask is not None:  # a query that may see no key gives zeros
+        result = editor.add("Mul", [result, _sees_any_key(editor, mask, past)])
     if len(shape_of(node.outputs[0])) == 4:
         return result
     return editor.reshape(editor.transpose(result, _SWAP_HEADS_AND_TOKENS), shape_of(node.outputs[0]))
@@ -70,6 +73,13 @@ def _by_head(editor: Editor, x: ir.Value, heads: int) -> ir.Value:
         return x
     batch, tokens, width = shape_of(x)
     return editor.transpose(editor.reshape(x, (batch, tokens, heads, width // heads)), _SWAP_HEADS_AND_TOKENS)
+
+
+def _sees_any_key(editor: Editor, mask: ir.Value, past: ir.Value | None) -> ir.Value:
+    if mask.dtype != ir.DataType.BOOL:
+        mask = editor.add("Greater", [mask, editor.constant(-np.inf)], dtype=ir.DataType.BOOL)
+    visible = editor.cast(mask if past is None else add_binary(editor, "And", mask, past), ir.DataType.FLOAT)
+    return editor.add("ReduceMax", [visible, editor.constant([-1], np.int64)], (*shape_of(visible)[:-1], 1))
 
 
 def _masked(editor: Editor, scores: ir.Value, mask: ir.Value) -> ir.Value:

@@ -26,6 +26,7 @@ from qonnx_ext.ops.quantizers import is_integer_quantizer
 # Before a Softmax or a quantizer, this does what minus infinity does, which FINN cannot write into its code.
 # Adding any score below 2^75 to it gives the same float32 again.
 _MINUS_INFINITY = np.float32(-(2.0**100))
+_MODERATE = 2.0**40
 _MAX_CHAIN = 16
 
 
@@ -47,71 +48,78 @@ def _masks_scores(node: ir.Node) -> bool:
     scores = [value for value in choices if not is_constant(value)]
     if len(scores) != 1 or shape_of(scores[0]) != shape_of(node.outputs[0]):
         return False
-    return _is_finite(scores[0]) and _is_given(condition)
+    return _is_below(scores[0], np.inf) and _is_given(condition)  # 0 times infinity would be NaN
 
 
 def _as_arithmetic(editor: Editor, node: ir.Node) -> ir.Value:
     condition, if_true, if_false = inputs_of(node)
     scores, fill = (if_false, data_of(if_true)) if is_constant(if_true) else (if_true, data_of(if_false))
-    is_true = constant_of(condition)
-    if is_true is not None:
+    if not np.isfinite(fill).all():
+        if not _has_only_moderate_terms(node) or not _only_saturates(node.outputs[0]):
+            raise Refusal("it puts in infinities for which no number can stand; use a finite one, such as -1e9")
+        fill = np.maximum(fill, _MINUS_INFINITY)
+    if (is_true := constant_of(condition)) is not None:
         is_kept = shrink(is_true if scores is if_true else ~is_true)
-        offsets = _finite(node, shrink(np.where(is_kept, np.float32(0), fill)))
-        if (is_kept | (offsets <= _MINUS_INFINITY)).all() and _only_saturates(node.outputs[0]):
-            return editor.add_arithmetic(scores, ("Add", offsets))
-        return editor.add_arithmetic(scores, ("Mul", is_kept), ("Add", offsets))
-    offset = editor.constant(_finite(node, fill))
+        drowns_scores = (fill <= _MINUS_INFINITY).all() and _is_below(scores, _MODERATE)
+        masked = scores if drowns_scores else editor.add_arithmetic(scores, ("Mul", is_kept))
+        return editor.add_arithmetic(masked, ("Add", shrink(np.where(is_kept, np.float32(0), fill))))
     ones = editor.cast(condition, ir.DataType.FLOAT)
     opposite = editor.cast(editor.add("Not", [condition]), ir.DataType.FLOAT)
-    kept, masked = (ones, opposite) if scores is if_true else (opposite, ones)
-    result = editor.add("Mul", [scores, kept])
-    return editor.add("Add", [result, add_binary(editor, "Mul", masked, offset)]) if fill.any() else result
+    kept, filled = (ones, opposite) if scores is if_true else (opposite, ones)
+    masked = editor.add("Mul", [scores, kept])
+    if not fill.any():
+        return masked
+    return editor.add("Add", [masked, add_binary(editor, "Mul", filled, editor.constant(fill))])
 
 
 def _make_finite(editor: Editor, node: ir.Node) -> None:
     """Replace the infinities that an Add puts into scores."""
     for position, value in enumerate(inputs_of(node)):
         data = constant_of(value)
-        if data is not None and data.dtype == np.float32 and np.isneginf(data).any():
-            with editor.noting_refusal(node, "keeps its infinite mask"):
-                editor.set_input(node, position, editor.constant(_finite(node, data)))
+        is_infinite = data is not None and data.dtype == np.float32 and np.isneginf(data).any()
+        if is_infinite and _has_only_moderate_terms(node) and _only_saturates(node.outputs[0]):
+            editor.set_input(node, position, editor.constant(np.maximum(data_of(value), _MINUS_INFINITY)))
 
 
-def _finite(node: ir.Node, offsets: np.ndarray) -> np.ndarray:
-    """Return finite offsets that give the readers of the node the same results, or refuse."""
-    if np.isfinite(offsets).all():
-        return offsets
-    if not (offsets < np.inf).all() or not _only_saturates(node.outputs[0]):
-        raise Refusal("it puts in values that are not finite, other than minus infinity before a Softmax")
-    if (offsets[np.isfinite(offsets)] < _MINUS_INFINITY / 2).any():
-        raise Refusal("it has both infinite and nearly infinite values")
-    return np.maximum(offsets, _MINUS_INFINITY)
+def _has_only_moderate_terms(node: ir.Node, but: ir.Value | None = None) -> bool:
+    """Tell whether what an Add or a Where combines is minus infinity, or far above what stands for that."""
+    terms = [value for value in inputs_of(node) if value.dtype != ir.DataType.BOOL and value is not but]
+    for value in terms:
+        data = constant_of(value)
+        if not (_is_below(value, _MODERATE) if data is None else (np.abs(data[data != -np.inf]) < _MODERATE).all()):
+            return False
+    return True
 
 
 def _only_saturates(value: ir.Value) -> bool:
     """Tell whether only a Softmax or a quantizer reads the tensor, perhaps behind further masks."""
     for _ in range(_MAX_CHAIN):
-        readers = value.consumers()
-        if value.is_graph_output() or len(readers) != 1:
+        if value.is_graph_output() or len(value.consumers()) != 1:
             return False
-        if is_op(readers[0], "Softmax", "Quant", "QuantizeLinear"):
-            return True
-        if not is_op(readers[0], "Add", "Where", "Reshape"):
+        (reader,) = value.consumers()
+        if is_op(reader, "Softmax", "Quant", "QuantizeLinear"):
+            # A row that is masked throughout gives NaN, which PyTorch's attention then looks for.
+            return not any(is_op(user, "IsNaN") for user in reader.outputs[0].consumers())
+        is_mask = is_op(reader, "Add", "Where") and _has_only_moderate_terms(reader, but=value)
+        if not is_mask and not is_op(reader, "Reshape"):
             return False
-        value = readers[0].outputs[0]
+        value = reader.outputs[0]
     return False
 
 
-def _is_finite(value: ir.Value) -> bool:
-    """Tell whether a tensor comes of layers and quantizers by finite linear steps. Then 0 times it is 0."""
+def _is_below(value: ir.Value, limit: float) -> bool:
+    """Tell whether a tensor comes of layers and quantizers by linear steps, with constants below this magnitude.
+
+    An earlier mask of minus infinity does not count.
+    """
     pending = [value]
-    for _ in range(_MAX_CHAIN):
+    for _ in range(2 * _MAX_CHAIN):
         if not pending:
             return True
         value = pending.pop()
         node, data = value.producer(), constant_of(value)
         if data is not None:
-            if not np.isfinite(data).all():
+            if not (np.abs(data[data != _MINUS_INFINITY]) < limit).all():
                 return False
         elif node is None:
             return False

@@ -65,6 +65,8 @@ def _operand(planner: Planner, value: ir.Value, is_integer: bool) -> ir.Value:
     data = constant_of(value)
     if data is None:
         return value
+    if not np.isfinite(data).all():
+        raise Refusal("its constant is not finite, which FINN cannot write into its code", Cause.NOT_FINITE)
     bounds = Range.of_data(data) if is_integer else None
     return planner.editor.constant(np.atleast_1d(data), datatype=bounds.datatype if bounds else None)
 
