@@ -6,6 +6,7 @@ Layers hand each other raw stream words, so that a disagreement about a datatype
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -171,7 +172,12 @@ class _Simulator:
                 text = port.memory.encode() if port.role == "memory" else to_text(feeds[port.name])
                 (unit.folder / f"{port.name}.txt").write_bytes(text)
         compiler = HlsCompiler if unit.is_hls else RtlCompiler
-        call(self._programs[unit], *compiler.arguments(unit, frames), folder=unit.folder)
+        try:
+            call(self._programs[unit], *compiler.arguments(unit, frames), folder=unit.folder)
+        except CannotSimulate as failure:
+            if assertion := re.search(r"Assertion failed in \S+ (.*)", str(failure)):  # as verilator words it
+                raise WrongLayer(f"fails FINN's own assertion {assertion[1]!r}") from failure
+            raise
         streams = [from_text((unit.folder / f"{port.name}.txt").read_bytes()) for port in unit.outputs]
         for port, words in zip(unit.outputs, streams):
             if len(words) != (owed := frames * port.words_per_frame):

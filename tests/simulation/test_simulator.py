@@ -89,3 +89,15 @@ def test_an_accumulator_that_only_a_combination_of_the_frames_overflows(styled, 
     generated = GeneratedDesign(generate_code(design, settings).layers, {})
     (fault,) = simulate_layers(generated, [-8 * np.eye(8)], simulator.tools).wrong.values()
     assert fault.endswith("for -320 in INT9, once its inputs are combined for the largest sums")
+
+
+def test_an_mvu_that_loses_results_while_its_output_is_held_up(simulator, tmp_path):
+    g = Graph()
+    model = g.model(g.op("MatMul", g.quant(g.input(1, 8, 48)), g.quant(g.normal(48, 4))))
+    design, settings = estimate(model, tmp_path)
+    layer = only_layer(design)
+    layer.onnx_node.op_type, layer.onnx_node.domain = "MVAU_rtl", "finn.custom_op.fpgadataflow.rtl"
+    layer.set_nodeattr("resType", "dsp")
+    layer.set_nodeattr("SIMD", 48)
+    with pytest.raises(WrongHardware, match=r"MVAU_rtl_0 fails FINN.s own assertion .*queue"):
+        assert_same_as_model(simulator, generate_code(design, settings), model)

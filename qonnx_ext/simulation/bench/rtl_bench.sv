@@ -22,20 +22,23 @@ module bench_control #(string TOP = "", int PATIENCE = 0) (
   end
 endmodule
 
-// A stream stalls at random. A weight memory repeats its words and never stalls: FINN main's MVU goes wrong if it does.
+// A stream has random gaps, and bursts without any.
+// A weight memory repeats its words and never stalls: FINN main's MVU goes wrong if it does.
 module bench_source #(string NAME = "", int WIDTH = 8, bit IS_MEMORY = 0) (
     input clk, rst_n, ready,
     output logic valid,
     output logic [WIDTH-1:0] data
 );
   int file = 0, found;
+  bit is_burst = 1;
   logic [WIDTH-1:0] word;
 
   always @(posedge clk)
     if (file == 0) file = $fopen({NAME, ".txt"}, "r");
     else if (rst_n && (!valid || ready)) begin
       found = 0;
-      if (IS_MEMORY || $urandom % 8 != 0) found = $fscanf(file, "%b", word);
+      if ($urandom % 64 == 0) is_burst <= !is_burst;
+      if (IS_MEMORY || is_burst || $urandom % 8 != 0) found = $fscanf(file, "%b", word);
       if (IS_MEMORY && found != 1) begin
         $rewind(file);
         found = $fscanf(file, "%b", word);
@@ -45,14 +48,14 @@ module bench_source #(string NAME = "", int WIDTH = 8, bit IS_MEMORY = 0) (
     end
 endmodule
 
-// Takes as many words as `+NAME=` says, and stalls at random.
+// Takes as many words as `+NAME=` says, and stalls at random: mostly for a cycle, and at times until queues are full.
 module bench_sink #(string NAME = "", int WIDTH = 8) (
     input clk, rst_n, valid,
     input [WIDTH-1:0] data,
     output logic ready,
     output is_done
 );
-  int file = 0, owed;
+  int file = 0, owed, pause = 0;
   assign is_done = owed == 0;
 
   always @(posedge clk)
@@ -60,7 +63,8 @@ module bench_sink #(string NAME = "", int WIDTH = 8) (
       file = $fopen({NAME, ".txt"}, "w");
       if (!$value$plusargs({NAME, "=%d"}, owed)) $stop;
     end else begin
-      ready <= rst_n && $urandom % 4 != 0;
+      pause <= pause > 0 ? pause - 1 : valid && $urandom % 32 == 0 ? 40 : 0;
+      ready <= rst_n && pause == 0 && $urandom % 4 != 0;
       if (!is_done && valid && ready) begin
         $fdisplay(file, "%b", data);
         owed = owed - 1;
