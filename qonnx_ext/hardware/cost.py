@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from qonnx_ext.hardware.boards import TYPICAL_FPGA, TYPICAL_TOTALS
 from qonnx_ext.hardware.candidates import Scope, implemented
-from qonnx_ext.hardware.fabric import NOTHING, Resources
+from qonnx_ext.hardware.fabric import Resources
 from qonnx_ext.hardware.layers.converter import converter_resources
 from qonnx_ext.hardware.layers.requant import Requant
 from qonnx_ext.hardware.layers.thresholding import Thresholding
@@ -24,6 +24,7 @@ from qonnx_ext.ops.ranges import FLOAT_BITS
 from qonnx_ext.targets import MAX_WORD_BITS, Options
 
 _LANES = 2  # the PE and the SIMD of a layer with weights, while it is priced
+_MATRIX_DSP_WEIGHT = 0.5  # the search spends DSPs on such a layer only while LUTs are scarcer
 
 # The rules by which version 0.2 chose. The folding files that it wrote know the layers that come of them.
 _MAX_FUSED_STEPS, _THRESHOLDS_WORTH_A_LAYER, _BITS_WORTH_A_REQUANT = 15, 128, 2**15
@@ -43,7 +44,8 @@ def is_cheaper_fused(node: ir.Node, thresholds: np.ndarray, sum_type: str, optio
     thresholding = Thresholding("", "", "Thresholding", "rtl", {}, (sums, table), (sums,))
     wide, narrow = plain.output_width(0), sums.element_bits
     between = scope.shallow_fifo(wide) + converter_resources(scope.fabric, wide, narrow) + scope.shallow_fifo(narrow)
-    return _least_price(fused, scope) <= _least_price(plain, scope) + _least_price(thresholding, scope, between)
+    standalone = _least_price(plain, scope, _MATRIX_DSP_WEIGHT) + _least_price(thresholding, scope) + _price(between)
+    return _least_price(fused, scope, _MATRIX_DSP_WEIGHT) <= standalone
 
 
 def is_worth_a_requant(node: ir.Node, options: Options) -> bool:
@@ -62,8 +64,12 @@ def saving_by_requant(thresholding: ir.Node) -> int:
     return layer.inputs[1].bits - 2 * FLOAT_BITS * layer.attributes["NumChannels"]
 
 
-def _least_price(layer: Layer, scope: Scope, beside: Resources = NOTHING) -> float:
-    """Return the sum of the shares of a typical part that a layer takes, in the cheapest way that the search has."""
+def _least_price(layer: Layer, scope: Scope, dsp_weight: float = 1) -> float:
+    """Price a layer in the cheapest of the ways in which the search can build it."""
     styled = (replace(layer, style=style) for style in layer.styles(scope.fabric, scope.target))
-    ways = (way.resources(scope.fabric) + beside for each in styled for way in implemented(each, scope))
-    return min(sum(shares_of(resources, TYPICAL_TOTALS).values()) for resources in ways)
+    return min(_price(way.resources(scope.fabric), dsp_weight) for each in styled for way in implemented(each, scope))
+
+
+def _price(resources: Resources, dsp_weight: float = 1) -> float:
+    """Sum up the shares of a typical part."""
+    return sum(shares_of(replace(resources, dsp=resources.dsp * dsp_weight), TYPICAL_TOTALS).values())

@@ -206,10 +206,11 @@ class Search:
     def _limit(self, best: Sketch | None) -> str:
         """Name what keeps the fastest design that fits from being faster."""
         if best is None or best.cycles > self._fewest_cycles:
-            faster = self._quick_sketch(best.cycles - 1 if best else self._most_cycles, NOTHING)
-            scarcest = np.argmax((faster.resources + (best or faster).hidden).amounts / self._safe)
+            faster = self._quick_sketch(best.cycles - 1, best.hidden) if best else self._at(self._most_cycles)
+            loads = faster.total.amounts / self._safe
             if best is None or faster.cycles < best.cycles:
-                return f"the part's {RESOURCES[scarcest]}"
+                scarce = [name for name, load in zip(RESOURCES, loads) if load >= min(1, max(loads))]
+                return f"the part's {' and '.join(scarce)}"
         unit, slowest = max(zip(self._units, self._candidates), key=lambda pair: pair[1].fewest_cycles)
         if slowest.is_fixed:
             return f"your folding of {_label(unit.layer)}"
