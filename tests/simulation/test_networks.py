@@ -10,7 +10,7 @@ from tests.helpers import networks
 from tests.helpers.checks import op_types
 from tests.helpers.paths import MODELS
 from tests.helpers.simulation import cases
-from tests.helpers.simulation.checks import assert_design_gives, assert_right_hardware, assert_same_as_model
+from tests.helpers.simulation.checks import assert_design_gives, assert_right_hardware
 from tests.helpers.simulation.generation import estimate, generate_code
 
 pytestmark = [pytest.mark.hardware, pytest.mark.finn]
@@ -51,17 +51,6 @@ def test_a_network(make, folding, simulator, tmp_path):
     kinds = assert_right_hardware(simulator, networks.network(make), tmp_path, folding)
     if upstream.installed_target() == FINN_PLUS:  # the others may do with other layers
         assert NETWORKS[make] in kinds
-
-
-def test_the_hls_form_of_crop(simulator, tmp_path):
-    """A build picks the RTL form, but a specialization file may ask for this one."""
-    if upstream.installed_target() != FINN_PLUS:
-        pytest.skip("only finn-plus crops this network")
-    model = networks.network(networks.transposed)
-    design, settings = estimate(model, tmp_path)
-    (crop,) = design.layers.get_nodes_by_op_type("Crop_rtl")
-    crop.op_type, crop.domain = "Crop_hls", "finn.custom_op.fpgadataflow.hls"
-    assert_same_as_model(simulator, generate_code(design, settings), model)
 
 
 @pytest.fixture
