@@ -28,17 +28,20 @@ class BuildFailure(Exception):
 def check_on_made_samples(
     evidence: Evidence, source: Source, built: ModelWrapper, verifier: StepVerifier, request: Request, folder: Path
 ) -> None:
-    """Hold the sum of all steps, with the final datatypes, to the model. So too a change of its batch size."""
+    """Hold the sum of all steps, with the final datatypes, to the model.
+
+    If the preparation has changed its batch size or added nodes, as for float16, that is verified too.
+    """
     if request.approximate and json.loads((folder / build_folder.APPROXIMATION).read_bytes())["layers"]:
         evidence.changes[APPROXIMATE] = "quantizers that are off by one step do no harm"
     evidence.on_made_samples = verifier.verify(source.model, built)
     if evidence.on_made_samples.problems and APPROXIMATE not in evidence.changes:
         raise BuildFailure(_WRONG)
-    if _batch_size(source.original) > _batch_size(source.model):
-        report = verifier.verify(source.changes.quantized(source.original), source.model)
-        evidence.steps["setting the batch size to 1"] = report
+    given = source.changes.quantized(source.original)
+    if _batch_size(given) > _batch_size(source.model) or len(given.graph.node) < len(source.model.graph.node):
+        evidence.steps["the preparation"] = report = verifier.verify(given, source.model)
         if report.problems:
-            raise BuildFailure(f"With a batch size of 1, the model is {report}")
+            raise BuildFailure(f"After its preparation for the build, the model is {report}")
 
 
 def check_on_data(evidence: Evidence, source: Source, built: ModelWrapper, request: Request) -> None:

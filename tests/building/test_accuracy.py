@@ -42,7 +42,7 @@ def test_the_right_scale_loses_nothing(build):
     accuracy = report["accuracy"]
     assert status == 0 and report["verification"]["equivalent"]
     assert (accuracy["hardware"], accuracy["agreement"], accuracy["samples"]) == (accuracy["model"], 1, 360)
-    assert report["step_verifications"]["setting the batch size to 1"]["equivalent"]
+    assert report["step_verifications"]["the preparation"]["equivalent"]
 
 
 def test_float_weights_are_rounded_only_on_request(build, tmp_path):

@@ -49,6 +49,7 @@ def test_the_summarys_last_line_reaches_a_driver(build, tmp_path):
 
     out, report = tmp_path / "out", json.loads(done.stdout)
     assert report["products"] == ["deploy"] and list((out / "deploy" / "bitfile").glob("*.bit"))
+    assert (out / "deploy" / "driver" / "host.py").read_bytes() == (out / "host.py").read_bytes()
     driver = json.loads((out / "deploy" / "driver" / "settings.json").read_text())
     shapes = driver["driver_information"]["io_shape_dict"]
     assert [shapes["ishape_normal"], shapes["oshape_normal"]] == [
