@@ -16,7 +16,7 @@ def make_layers(editor):
     pipelines.make_layers(editor, plan)
 
 
-@pytest.mark.filterwarnings("ignore:.*reads probabilities in 22 bits")
+@pytest.mark.filterwarnings("error::qonnx_ext.ModelWarning", "ignore:.*reads probabilities in 22 bits")
 @pytest.mark.parametrize("name", CASES)
 def test_it_becomes_hardware_that_computes_the_same(name):
     model = qonnx_ext.cleanup_model(case(name)) if name.startswith("recurrent") else case(name)

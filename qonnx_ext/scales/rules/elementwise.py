@@ -162,6 +162,9 @@ def _sum(analysis: Analysis, node: ir.Node, a: ScaledIntegers, b: ScaledIntegers
     exact = exact_sum(a, b)
     if exact is not None and exact.reach <= EXACT_IN_FLOAT32:
         return analysis.result_of(node, exact.build(analysis))
+    finer, coarser = sorted(np.abs(term.scale).max() for term in (a, b))
+    if analysis.need(node) is Need.FLOATS and coarser > finer * EXACT_IN_FLOAT32 > 0:
+        raise NoRule("one term drowns the other, as a mask does", Cause.TOO_WIDE)
     terms = _terms(analysis, node, a, b)
     span = min(term.range.max - term.range.min for term in (a, b))
     if analysis.need(node) is not Need.INTEGERS and len(terms) == 2 and span <= _MAX_ORDERED_SPAN:
