@@ -24,6 +24,7 @@ from qonnx_ext.graph.files import load_model
 from qonnx_ext.hardware.balancing import Balance
 
 MAX_SECONDS, MAX_GROWTH = 10, 13
+MAX_LAYERS_SOLVED = 200  # for more, the solver finds no bound in its time
 EXPORTS = Path(__file__).parent.parent / "tests" / "models"
 
 Problem = tuple[Balance, np.ndarray, np.ndarray, list[int]]  # the arguments of `solve`, and its result
@@ -101,7 +102,8 @@ def main() -> int:
         for model, board, fps in cases:
             layers, taken, problem = search(model, folder / model.stem, board, fps)
             seconds.append(taken)
-            print(f"| {model.stem} | {board} | {fps:,} | {layers} | {taken:.1f} | {gap(*problem):.1%} |", flush=True)
+            above = f"{gap(*problem):.1%}" if layers <= MAX_LAYERS_SOLVED else ""
+            print(f"| {model.stem} | {board} | {fps:,} | {layers} | {taken:.1f} | {above} |", flush=True)
     return int(seconds[0] > MAX_SECONDS or seconds[2] > MAX_GROWTH * seconds[1])
 
 
