@@ -48,7 +48,8 @@ class SizeFIFOs(Transformation):
 
     def apply(self, model: ModelWrapper) -> tuple[ModelWrapper, bool]:
         try:
-            return _sized(model, Fabric(Family.ULTRASCALE, has_uram=False), lambda _: {})[0], False
+            any_but_versal = Fabric(Family.ULTRASCALE, has_uram=False)  # the graph does not name its part
+            return _sized(model, any_but_versal, lambda _: {})[0], False
         except UnknownSchedule as error:
             warn(f"the FIFOs are not sized, since {error}")
             return model, False
@@ -73,7 +74,8 @@ def step_size_fifos(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> Model
     except UnknownSchedule as error:
         has_own = file.is_users if file else _has_users_depths(model, cfg)
         cfg.auto_fifo_depths = cfg.auto_fifo_depths or not has_own
-        warn(f"{error}, so {'FINN sizes the FIFOs' if cfg.auto_fifo_depths else 'your FIFO depths are not checked'}")
+        unchecked = "your FIFO depths are not checked, and a FIFO without one stays at FINN's default"
+        warn(f"{error}, so {'FINN sizes the FIFOs' if cfg.auto_fifo_depths else unchecked}")
         return model
     cfg.auto_fifo_depths = False
     if file is None:
