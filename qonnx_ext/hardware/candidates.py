@@ -105,6 +105,7 @@ class Candidates:
         fixed = [folded for folded in working if _keeps(folded, scope.fixed)] or working  # the last check mends those
         self.is_fixed = len(fixed) < len(working)
         fixed = [folded for folded in fixed if folded.layer.hazard(scope.fabric) is None] or fixed
+        fixed = [folded for folded in fixed if folded.layer.has_usual_folding] or fixed
         most_bits = max(scope.max_weight_bits, min(folded.layer.weight_width() for folded in fixed))
         self._timed = [(self._cycles(each), each) for each in fixed if each.layer.weight_width() <= most_bits]
         self._too_wide = [folded for folded in fixed if folded.layer.weight_width() > most_bits]

@@ -165,6 +165,11 @@ class Layer:
         if self.style != "rtl" and max(self.word_widths()) > MAX_WORD_BITS:
             yield f"a stream of an HLS layer has at most {MAX_WORD_BITS} bits"
 
+    @property
+    def has_usual_folding(self) -> bool:
+        """Whether the search may choose its folding without being asked to."""
+        return True
+
     def hazard(self, fabric: Fabric) -> str | None:
         """Say how its folding may give wrong results, though FINN takes it. The search avoids that if it can."""
         return None

@@ -261,6 +261,11 @@ class VVAU(_WithWeights):
         reads = self.input_words() // self.output_words()
         return self._with_pipeline(Schedule(self.input_words(), [EVERY_CYCLE], [loops(step=reads, start=reads - 1)]))
 
+    @property
+    def has_usual_folding(self) -> bool:
+        """FINN itself raises SIMD only once PE takes all channels, so little else has been through synthesis."""
+        return self.simd == 1 or self.pe == self.channels
+
 
 def _range_of_sums(typing: Typing, node: ir.Node) -> Range:
     """Return the range of each channel's sums, and give constant weights their datatype."""
