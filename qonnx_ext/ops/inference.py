@@ -31,6 +31,7 @@ from qonnx_ext.graph.values import (
 )
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.ops.arrays import fits
+from qonnx_ext.ops.layers import einsum_labels
 from qonnx_ext.ops.movement import RESHAPES, move_data
 from qonnx_ext.ops.quantizers import aligned_parameter, check_parameters, is_qdq, is_qonnx_quantizer
 from qonnx_ext.ops.recurrence import lstm_output_shapes
@@ -189,7 +190,8 @@ class ShapeInference:
         if key is not None and key in self._answers:
             return self._answers[key]
         answer = self._standard(node, ir.serde.serialize_node(node))
-        if (shape := _windowed_shape(node, answer[0][1])) is not None:
+        shape = _einsum_shape(node) if node.op_type == "Einsum" else _windowed_shape(node, answer[0][1])
+        if shape is not None:
             answer = [(kind, shape) for kind, _ in answer]
         _check_what_onnx_does_not(node, answer[0][1])
         self._answers[key] = answer
@@ -274,6 +276,18 @@ def _quantizer_output(node: ir.Node) -> TensorInfo:
                 raise ModelError(f"{describe(node)} has a parameter that does not broadcast to its input") from error
     kind = ir.TensorType(ir.DataType.FLOAT) if node.op_type == "Quant" else source.type
     return kind, source.shape if shape is None else ir.Shape(shape)
+
+
+def _einsum_shape(node: ir.Node) -> ir.Shape | None:
+    """Return the shape of a product of two operands, of which older versions of onnx infer only the rank."""
+    shapes, labels = [static_shape(value) for value in inputs_of(node)], einsum_labels(node)
+    if labels is None or None in shapes:
+        return None
+    *operands, result = labels
+    sizes: dict[str, int] = {}
+    for operand, shape in zip(operands, shapes):
+        sizes |= {label: size for label, size in zip(operand, shape or ()) if size != 1 or label not in sizes}
+    return ir.Shape([sizes[label] for label in result]) if sizes.keys() >= set(result) else None
 
 
 def _windowed_shape(node: ir.Node, inferred: ir.Shape | None) -> ir.Shape | None:

@@ -43,6 +43,8 @@ class Graph:
         results = [f"{name}_{index}" for index in range(outputs)]
         node = helper.make_node(op_type, inputs, results, name, domain=domain, **attributes)
         self.nodes.append(node)
+        if op_type == "Einsum":  # older versions of onnx infer only its rank
+            shape = np.einsum(attributes["equation"], *(np.zeros(self.shape(name)) for name in inputs)).shape
         if domain or shape is not None:
             kind = helper.make_tensor_type_proto(
                 onnx.TensorProto.FLOAT, self.shape(inputs[0]) if shape is None else shape
