@@ -44,7 +44,7 @@ class _WithWeights(Layer):
         if not typing.options.narrows_datatypes:
             accumulator = Range.between(min(reached.min, _INT32.min), max(reached.max, _INT32.max))
         if attribute(node, "noActivation"):
-            datatype = typing.output_type_for(node, accumulator)
+            datatype = typing.output_type_for(node, _as_wide_as_a_product(node, accumulator))
             if not any(map(is_finn_layer, node.outputs[0].consumers())):  # whole bytes suit the driver
                 bits = 8 * math.ceil(range_of_type(datatype).bits / 8)
                 datatype = f"INT{bits}" if accumulator.min < 0 else f"UINT{bits}"
@@ -265,6 +265,15 @@ class VVAU(_WithWeights):
     def has_usual_folding(self) -> bool:
         """FINN itself raises SIMD only once PE takes all channels, so little else has been through synthesis."""
         return self.simd == 1 or self.pe == self.channels
+
+
+def _as_wide_as_a_product(node: ir.Node, accumulator: Range) -> Range:
+    """Widen the sums of few, small weights: FINN's RTL refuses an accumulator narrower than its operands' product."""
+    inputs, weights = (range_of_type(type_of(input_of(node, port))) for port in (0, 1))
+    bits = inputs.bits + weights.bits - (inputs.min < 0)
+    if accumulator.bits >= bits or 1 in (inputs.bits, weights.bits):  # the RTL takes no binary operand
+        return accumulator
+    return Range.between(-(2 ** (bits - 1)), accumulator.max)
 
 
 def _range_of_sums(typing: Typing, node: ir.Node) -> Range:
