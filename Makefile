@@ -31,6 +31,8 @@ bench: .venv-finn/ready
 	.venv-finn/bin/python -m benchmarks.speed --plot build/time_against_nodes.png
 	.venv-finn/bin/python -m benchmarks.builds
 	.venv-finn/bin/python -m benchmarks.timing
+	.venv-finn/bin/python -m benchmarks.search
+	.venv-finn/bin/python -m benchmarks.fit_resources
 	.venv-finn/bin/python -m benchmarks.encoder
 
 # The newest dependencies, as `pip install .` gives them.

@@ -1,5 +1,6 @@
 """Estimate builds with the installed FINN."""
 
+import logging
 import sys
 
 import pytest
@@ -21,6 +22,7 @@ SETTINGS = {
 def configuration(monkeypatch):
     """FINN's module of that name."""
     put_placeholders()
+    monkeypatch.setattr(logging, "captureWarnings", lambda _: None)  # or a first build hides its warnings from pytest
     for stream in ("stdout", "stderr"):  # the builder replaces them
         monkeypatch.setattr(sys, stream, getattr(sys, stream))
     return upstream.builder_module("build_dataflow_config")
