@@ -76,7 +76,7 @@ def options_for_files(editor: Editor, cfg: Any, approximate: bool) -> Options:
         stock = quantizing if quantizing.unmatched < stock.unmatched else stock
     # A few entries that suit both designs were most likely written by hand, for the layers of stock FINN.
     in_order_of_preference = (stock, own) if own.leaves_layers_out else (own, stock)
-    return min(in_order_of_preference).options
+    return min(*in_order_of_preference, earlier).options
 
 
 def _misfit(editor: Editor, cfg: Any, approximate: bool, options: Options) -> _Misfit:
