@@ -23,8 +23,8 @@ def try_out(make, target):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         found = forecast(model, options=Options(target))
-    around = Counter(MVAU=sum(part.is_layer and part.name not in probed for part in found.parts))
-    layers = sorted(Counter(layer for part in found.parts for layer in part.layers) - around)
+    around = Counter(MVAU=sum(user_node.is_layer and user_node.name not in probed for user_node in found.user_nodes))
+    layers = sorted(Counter(layer for user_node in found.user_nodes for layer in user_node.layers) - around)
     return (", ".join(layers) or "folded") if found.builds else "**no**"
 
 

@@ -165,7 +165,7 @@ class Build:
         self._outcome.forecast = found = forecast_of_built(self._outcome.forecast, model)
         if found.blocking:
             raise BuildFailure("No single hardware partition is possible.")
-        if not any(part.layers for part in found.parts):
+        if not any(node.layers for node in found.user_nodes):
             raise BuildFailure(found.headline)
         if self.request.strict and found.host_layers:
             raise BuildFailure(f"--strict allows no layer on the host. {found.headline}")

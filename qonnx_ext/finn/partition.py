@@ -18,10 +18,9 @@ from qonnx.custom_op.registry import getCustomOp
 from qonnx_ext.finn import upstream
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import save_model
-from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.names import NamePool
 from qonnx_ext.graph.regions import cut_out
-from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN
+from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN, ORIGIN_KEY, origin_of
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.hardware.nodes import without_style
 from qonnx_ext.hardware.record import UnknownLayer, record_for

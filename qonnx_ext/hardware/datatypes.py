@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.values import (
     attribute,
     datatype_of,
+    describe,
     input_of,
     inputs_of,
     is_finn_layer,

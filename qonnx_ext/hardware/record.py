@@ -15,8 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from qonnx.core.datatype import DataType
 
-from qonnx_ext.graph.labels import origin_of
-from qonnx_ext.graph.values import Shape, datatype_of, inputs_of, is_finn_layer, static_shape
+from qonnx_ext.graph.values import Shape, datatype_of, inputs_of, is_finn_layer, origin_of, static_shape
 from qonnx_ext.hardware.fabric import NOTHING, Fabric, Resources
 from qonnx_ext.hardware.nodes import FLOAT, without_style
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule

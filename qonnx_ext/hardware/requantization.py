@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import origin_of
-from qonnx_ext.graph.values import attribute, input_of, shape_of
+from qonnx_ext.graph.values import attribute, input_of, origin_of, shape_of
 from qonnx_ext.hardware.cost import is_worth_a_requant, saving_by_requant
 from qonnx_ext.hardware.datatypes import set_datatypes
 from qonnx_ext.hardware.layers.requant import RequantFunction, add_requant, clipping_range

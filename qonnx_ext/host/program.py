@@ -13,9 +13,8 @@ from qonnx.custom_op.registry import getCustomOp
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.exchange import open_model
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import Shape, inputs_of, is_constant, values_read
+from qonnx_ext.graph.values import Shape, describe, inputs_of, is_constant, values_read
 from qonnx_ext.hardware.selection.placement import downstream, upstream
 from qonnx_ext.host.lines import Names, NumpyLine
 from qonnx_ext.host.recipes import lines_of, source_of

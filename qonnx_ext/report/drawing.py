@@ -9,7 +9,7 @@ import graphlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qonnx_ext.report.forecast import Part
+from qonnx_ext.report.forecast import UserNode
 
 _LANE_WIDTH, _MARGIN = 10, 10  # in pixels
 _MOST_LANES = 10  # further skip connections share the outermost
@@ -27,7 +27,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    part: Part
+    user_node: UserNode
     segments: list[Segment]  # the pieces of the connections that touch or pass this row
 
 
@@ -41,14 +41,14 @@ class Drawing:
         return self.dots_x + _MARGIN
 
 
-def lay_out(parts: list[Part]) -> Drawing:
+def lay_out(user_nodes: list[UserNode]) -> Drawing:
     """Give each node its row, and each connection its line."""
-    order = _branch_by_branch(parts)
+    order = _branch_by_branch(user_nodes)
     row_of = {index: row for row, index in enumerate(order)}
-    connections = sorted((row_of[source], row_of[index]) for index in order for source in parts[index].sources)
+    connections = sorted((row_of[source], row_of[index]) for index in order for source in user_nodes[index].sources)
     lanes = _assign_lanes([(start, end) for start, end in connections if end > start + 1])
     dots_x = _MARGIN + _LANE_WIDTH * len(lanes)
-    rows = [Row(parts[index], []) for index in order]
+    rows = [Row(user_nodes[index], []) for index in order]
     for start in (start for start, end in connections if end == start + 1):
         rows[start].segments.append(Segment(dots_x, _MIDDLE, dots_x, _BOTTOM))
         rows[start + 1].segments.append(Segment(dots_x, _TOP, dots_x, _MIDDLE))
@@ -63,9 +63,9 @@ def lay_out(parts: list[Part]) -> Drawing:
     return Drawing(rows, dots_x)
 
 
-def _branch_by_branch(parts: list[Part]) -> list[int]:
+def _branch_by_branch(user_nodes: list[UserNode]) -> list[int]:
     """Order the nodes so that a branch runs to its end before the next begins. Exporters interleave them."""
-    sorter = graphlib.TopologicalSorter({index: part.sources for index, part in enumerate(parts)})
+    sorter = graphlib.TopologicalSorter({index: user_node.sources for index, user_node in enumerate(user_nodes)})
     sorter.prepare()
     order: list[int] = []
     ready: list[int] = []

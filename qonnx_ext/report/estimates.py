@@ -10,7 +10,7 @@ from typing import Any
 from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.graph import build_folder
-from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.values import origin_of
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.fabric import NOTHING
 from qonnx_ext.hardware.nodes import without_style

@@ -13,9 +13,8 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext import pipelines
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
-from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.runner import Pass
-from qonnx_ext.graph.values import is_finn_layer, values_read
+from qonnx_ext.graph.values import ORIGIN_KEY, is_finn_layer, origin_of, values_read
 from qonnx_ext.hardware.selection.obstacles import is_layer
 from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_built
 from qonnx_ext.hardware.selection.reasons import Reason, listed
@@ -25,12 +24,12 @@ from qonnx_ext.targets import DEFAULT_MAX_BITS, Options, Target
 
 
 @dataclass
-class Part:
+class UserNode:
     """A node of the user's file that depends on an input."""
 
     name: str
     op_type: str
-    sources: list[int]  # indices of the parts that it reads
+    sources: list[int]  # indices of the nodes that it reads
     is_layer: bool
     place: Place = Place.HOST
     reason: Reason | None = None
@@ -52,27 +51,27 @@ class Forecast:
     target: str
     inputs: list[str]  # the names in the user's file
     outputs: list[str]  # the same, without constant ones
-    parts: list[Part]
+    user_nodes: list[UserNode]
     notes: list[str]
     is_placed: bool = False  # until then it only lists the nodes
 
     @property
     def blocking(self) -> list[Reason]:
-        return [part.reason for part in self.parts if part.reason and part.place is Place.BLOCKING]
+        return [node.reason for node in self.user_nodes if node.reason and node.place is Place.BLOCKING]
 
     @property
     def host_layers(self) -> list[Reason]:
-        return [part.reason for part in self.parts if part.reason and part.place is Place.HOST]
+        return [node.reason for node in self.user_nodes if node.reason and node.place is Place.HOST]
 
     @property
     def builds(self) -> bool:
         """Whether all layers go into one hardware partition."""
-        return not self.blocking and not self.host_layers and any(part.layers for part in self.parts)
+        return not self.blocking and not self.host_layers and any(node.layers for node in self.user_nodes)
 
     @property
     def headline(self) -> str:
-        layers = [part for part in self.parts if part.is_layer]
-        count = sum(part.place is Place.HARDWARE for part in layers)
+        layers = [node for node in self.user_nodes if node.is_layer]
+        count = sum(node.place is Place.HARDWARE for node in layers)
         return f"{count} of {len(layers)} layers become integer hardware layers on {self.target}."
 
     def __str__(self) -> str:
@@ -82,9 +81,9 @@ class Forecast:
         if self.host_layers:
             lines += ["", "Layers that stay on the host", *listed(self.host_layers)]
         lines.append("")
-        if layers := [kind for part in self.parts for kind in part.layers]:
+        if layers := [kind for node in self.user_nodes for kind in node.layers]:
             lines.append(f"In hardware: {counted(layers)}")
-        if others := [part.op_type for part in self.parts if part.place is Place.HOST and not part.reason]:
+        if others := [node.op_type for node in self.user_nodes if node.place is Place.HOST and not node.reason]:
             lines.append(f"On the host, before or behind the hardware: {counted(others)}")
         lines += [f"Note: {note}." for note in self.notes]
         return "\n".join([*lines, "", "Nothing blocks the build."] if self.builds else lines)
@@ -96,7 +95,7 @@ class Forecast:
             "blocking": [reason.to_dict() for reason in self.blocking],
             "host_layers": [reason.to_dict() for reason in self.host_layers],
             "notes": self.notes,
-            "nodes": [part.to_dict() for part in self.parts],
+            "nodes": [node.to_dict() for node in self.user_nodes],
         }
 
 
@@ -142,51 +141,51 @@ def make_origins_unique(editor: Editor) -> None:
 
 def _outline(editor: Editor, target: Target) -> Forecast:
     inputs, outputs = ([value.name or "" for value in ends] for ends in (editor.graph.inputs, editor.graph.outputs))
-    return Forecast(target.name, inputs, outputs, _parts(editor.graph), list(editor.notes))
+    return Forecast(target.name, inputs, outputs, _user_nodes(editor.graph), list(editor.notes))
 
 
 def _placed(outlined: Forecast, graph: ir.Graph) -> Forecast:
-    parts = {part.name: dataclasses.replace(part, layers=[]) for part in outlined.parts}
+    user_nodes = {user_node.name: dataclasses.replace(user_node, layers=[]) for user_node in outlined.user_nodes}
     nodes, notes = list(graph), list(outlined.notes)
     places = places_as_built(nodes)
     has_hardware = Place.HARDWARE in places.values()
     for node in filter(is_finn_layer, nodes):
-        if origin_of(node) in parts:
-            parts[origin_of(node)].place = Place.HARDWARE
-            parts[origin_of(node)].layers.append(node.op_type)
+        if origin_of(node) in user_nodes:
+            user_nodes[origin_of(node)].place = Place.HARDWARE
+            user_nodes[origin_of(node)].layers.append(node.op_type)
     for node in nodes:
         if is_finn_layer(node) or (reason := Reason.recorded_on(node)) is None:
             continue
-        part = parts.setdefault(reason.node, Part(reason.node, reason.op_type, [], is_layer(node)))
+        user_node = user_nodes.setdefault(reason.node, UserNode(reason.node, reason.op_type, [], is_layer(node)))
         if not is_layer(node) and places[node] is Place.HOST and has_hardware:
-            notes.append(f"{part.op_type} {part.name!r} stays on the host: {reason.cause}")
-        elif part.place is not Place.BLOCKING:
-            part.place, part.reason = places[node], dataclasses.replace(reason, op_type=part.op_type)
+            notes.append(f"{user_node.op_type} {user_node.name!r} stays on the host: {reason.cause}")
+        elif user_node.place is not Place.BLOCKING:
+            user_node.place, user_node.reason = places[node], dataclasses.replace(reason, op_type=user_node.op_type)
     origins = set(map(origin_of, nodes))
-    _inherit(list(parts.values()), [name in origins for name in parts])
-    return dataclasses.replace(outlined, parts=list(parts.values()), notes=notes, is_placed=True)
+    _inherit(list(user_nodes.values()), [name in origins for name in user_nodes])
+    return dataclasses.replace(outlined, user_nodes=list(user_nodes.values()), notes=notes, is_placed=True)
 
 
-def _parts(graph: ir.Graph) -> list[Part]:
+def _user_nodes(graph: ir.Graph) -> list[UserNode]:
     """Give one for each origin. In a streamlined graph, several nodes share one."""
     nodes = list(graph)
     varying = downstream(nodes, [node for node in nodes if any(v.is_graph_input() for v in values_read(node))])
-    parts: dict[str, Part] = {}
+    user_nodes: dict[str, UserNode] = {}
     indices: dict[ir.Node | None, int] = {}
     for node in filter(varying.__contains__, nodes):
         name = origin_of(node)
-        if name in parts:
-            parts[name].is_layer |= is_layer(node)
+        if name in user_nodes:
+            user_nodes[name].is_layer |= is_layer(node)
             continue
         sources = [indices[value.producer()] for value in values_read(node) if value.producer() in indices]
-        indices[node] = len(parts)
-        parts[name] = Part(name, node.op_type, list(dict.fromkeys(sources)), is_layer(node))
-    return list(parts.values())
+        indices[node] = len(user_nodes)
+        user_nodes[name] = UserNode(name, node.op_type, list(dict.fromkeys(sources)), is_layer(node))
+    return list(user_nodes.values())
 
 
-def _inherit(parts: list[Part], has_nodes: list[bool]) -> None:
+def _inherit(user_nodes: list[UserNode], has_nodes: list[bool]) -> None:
     """A node that was folded into another, as BatchNorm is into thresholds, goes where its reader goes."""
-    for part in reversed(parts):
-        for index in part.sources:
-            if not has_nodes[index] and part.place is not Place.HOST:
-                parts[index].place = Place.HARDWARE
+    for user_node in reversed(user_nodes):
+        for index in user_node.sources:
+            if not has_nodes[index] and user_node.place is not Place.HOST:
+                user_nodes[index].place = Place.HARDWARE

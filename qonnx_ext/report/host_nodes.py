@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.values import origin_of
 from qonnx_ext.hardware.selection.obstacles import why_on_host
 from qonnx_ext.hardware.selection.placement import upstream
 from qonnx_ext.hardware.selection.reasons import Reason

@@ -15,7 +15,7 @@ from qonnx_ext.hardware.selection.placement import Place
 from qonnx_ext.report import wording
 from qonnx_ext.report.drawing import lay_out
 from qonnx_ext.report.estimates import LayerEstimate
-from qonnx_ext.report.forecast import Forecast, Part
+from qonnx_ext.report.forecast import Forecast, UserNode
 from qonnx_ext.report.outcome import Outcome
 from qonnx_ext.report.plot import Plot, lay_out_plot
 
@@ -35,16 +35,16 @@ def render_page(outcome: Outcome) -> bytes:
     layers_of: dict[str, list[LayerEstimate]] = defaultdict(list)  # by the node of the user's file
     for layer in outcome.hardware.estimates.layers if outcome.hardware else ():
         layers_of[layer.node].append(layer)
-    known = {part.name for part in outcome.forecast.parts}
-    added = [Part(name, "", [], False, Place.HARDWARE) for name in layers_of if name not in known]
+    known = {user_node.name for user_node in outcome.forecast.user_nodes}
+    added = [UserNode(name, "", [], False, Place.HARDWARE) for name in layers_of if name not in known]
     figures = {name: _figures(layers) for name, layers in layers_of.items()}
-    drawing = lay_out([*outcome.forecast.parts, *added])
+    drawing = lay_out([*outcome.forecast.user_nodes, *added])
     plot = _plot(outcome)
     return _render("page.html", outcome=outcome, drawing=drawing, layers_of=layers_of, figures=figures, plot=plot)
 
 
 def render_svg(forecast: Forecast, title: str) -> bytes:
-    return _render("graph.svg", title=title, drawing=lay_out(forecast.parts))
+    return _render("graph.svg", title=title, drawing=lay_out(forecast.user_nodes))
 
 
 def _plot(outcome: Outcome) -> Plot | None:

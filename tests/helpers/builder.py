@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.ops.inference import infer_outputs
+from qonnx_ext.ops.shapes import infer_outputs
 
 QONNX = "qonnx.custom_op.general"
 

@@ -4,7 +4,7 @@ import pytest
 from qonnx.core.modelwrapper import ModelWrapper
 
 import qonnx_ext
-from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.values import origin_of
 from tests.helpers.paths import ROOT
 
 RELEASED = ROOT / "tests" / "released"

@@ -11,8 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import attribute, constant_of, input_of, is_finn_layer, set_attributes, set_datatype
+from qonnx_ext.graph.values import (
+    attribute,
+    constant_of,
+    describe,
+    input_of,
+    is_finn_layer,
+    set_attributes,
+    set_datatype,
+)
 from qonnx_ext.hardware.datatypes import OutputType, Typing, datatype_for, range_of_type, type_of
 from qonnx_ext.hardware.fabric import MAX_LUT_MEMORY_WORDS, NOTHING, Fabric, Family, Resources, in_whole_bytes
 from qonnx_ext.hardware.layers.thresholding import output_levels, table_of

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import attribute, input_of, producer_of, set_attributes
+from qonnx_ext.graph.values import attribute, describe, input_of, producer_of, set_attributes
 from qonnx_ext.hardware.datatypes import OutputType, Typing, range_of_type, type_of
 from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.layers.routing import Routing

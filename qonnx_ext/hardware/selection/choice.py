@@ -11,9 +11,8 @@ from typing import Any
 import onnx_ir as ir
 
 from qonnx_ext.graph.editor import Editor
-from qonnx_ext.graph.labels import ORIGIN_KEY, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import Shape, datatype_of, is_op, producer_of, values_read
+from qonnx_ext.graph.values import ORIGIN_KEY, Shape, datatype_of, is_op, origin_of, producer_of, values_read
 from qonnx_ext.hardware.folding import Unit
 from qonnx_ext.hardware.nodes import add_layer
 from qonnx_ext.hardware.record import read_layer

@@ -10,9 +10,18 @@ from qonnx.core.modelwrapper import ModelWrapper
 
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
-from qonnx_ext.graph.labels import describe, origin_of
 from qonnx_ext.graph.refusal import Cause, Refusal
-from qonnx_ext.graph.values import input_of, inputs_of, is_constant, is_op, produced_by, shape_of, static_shape
+from qonnx_ext.graph.values import (
+    describe,
+    input_of,
+    inputs_of,
+    is_constant,
+    is_op,
+    origin_of,
+    produced_by,
+    shape_of,
+    static_shape,
+)
 from qonnx_ext.hardware.nodes import streams_of
 from qonnx_ext.hardware.selection.choice import Role
 from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_built, upstream

@@ -9,7 +9,7 @@ from qonnx.util import cleanup as stock
 
 import qonnx_ext
 from qonnx_ext import ModelWarning
-from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.values import origin_of
 from tests.helpers.builder import Graph, ints
 from tests.helpers.checks import assert_integer_only, assert_same_function, convert, op_types, samples, streamline
 
