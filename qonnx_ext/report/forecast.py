@@ -14,9 +14,9 @@ from qonnx_ext import pipelines
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.runner import Pass
-from qonnx_ext.graph.values import ORIGIN_KEY, is_finn_layer, origin_of, values_read
+from qonnx_ext.graph.values import ORIGIN_KEY, is_finn_layer, is_op, origin_of, values_read
 from qonnx_ext.hardware.selection.obstacles import is_layer
-from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_built
+from qonnx_ext.hardware.selection.placement import Place, downstream, places_as_built, upstream
 from qonnx_ext.hardware.selection.reasons import Reason, listed
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
 from qonnx_ext.report.wording import counted
@@ -161,8 +161,9 @@ def _placed(outlined: Forecast, graph: ir.Graph) -> Forecast:
             notes.append(f"{user_node.op_type} {user_node.name!r} stays on the host: {reason.cause}")
         elif user_node.place is not Place.BLOCKING:
             user_node.place, user_node.reason = places[node], dataclasses.replace(reason, op_type=user_node.op_type)
-    origins = set(map(origin_of, nodes))
-    _inherit(list(user_nodes.values()), [name in origins for name in user_nodes])
+    before_hardware = upstream(nodes, [node for node in nodes if is_finn_layer(node)])
+    host_quantizers = [n for n in before_hardware if places[n] is Place.HOST and is_op(n, "MultiThreshold", "Quant")]
+    _inherit(list(user_nodes.values()), set(map(origin_of, nodes)), set(map(origin_of, host_quantizers)))
     return dataclasses.replace(outlined, user_nodes=list(user_nodes.values()), notes=notes, is_placed=True)
 
 
@@ -183,9 +184,13 @@ def _user_nodes(graph: ir.Graph) -> list[UserNode]:
     return list(user_nodes.values())
 
 
-def _inherit(user_nodes: list[UserNode], has_nodes: list[bool]) -> None:
-    """A node that was folded into another, as BatchNorm is into thresholds, goes where its reader goes."""
-    for user_node in reversed(user_nodes):
-        for index in user_node.sources:
-            if not has_nodes[index] and user_node.place is not Place.HOST:
-                user_nodes[index].place = Place.HARDWARE
+def _inherit(user_nodes: list[UserNode], still_there: set[str], quantized_on_host: set[str]) -> None:
+    """Place each node that was folded into its reader, as BatchNorm is into thresholds, where that reader is.
+
+    A reader may have left the quantizing of its input on the host, as a QLinearConv does. Then the node is there.
+    """
+    for reader in reversed(user_nodes):
+        if reader.place is not Place.HOST and reader.name not in quantized_on_host:
+            for source in (user_nodes[index] for index in reader.sources):
+                if source.name not in still_there:
+                    source.place = Place.HARDWARE

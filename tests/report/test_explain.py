@@ -2,6 +2,7 @@ import functools
 import json
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from qonnx_ext.cli import main
@@ -128,3 +129,11 @@ def test_the_drawing_has_three_colours_and_keeps_names_as_text():
 def test_the_kind_of_a_node_is_its_place():
     nodes = forecast(around(lambda g, x: g.quant(g.op("Softmax", x, axis=1)))).to_dict()["nodes"]
     assert [node["kind"] for node in nodes] == ["host", *["hardware"] * 6]
+
+
+def test_the_input_quantizer_of_a_qoperator_model_is_on_the_host():
+    g = Graph()
+    grid, weights = (0.1, np.uint8(0)), np.uint8(np.arange(12).reshape(4, 3) % 5)
+    levels = g.op("QLinearMatMul", g.op("QuantizeLinear", g.input(1, 4), *grid), *grid, weights, *grid, *grid)
+    nodes = forecast(g.model(g.op("DequantizeLinear", levels, *grid))).to_dict()["nodes"]
+    assert [node["kind"] for node in nodes[:2]] == ["host", "hardware"]
