@@ -24,6 +24,7 @@ from qonnx_ext.verification.roles import MOVEMENTS, role_of
 Layout = tuple[Shape, Shape]  # view a tensor in this shape, then transpose it by this permutation
 
 _NEAREST = 8  # quantized tensors remembered upstream of a tensor
+_MANY_FOLLOWERS = 16  # with more, few candidates would be left for the tensors behind them
 _CANDIDATES = 48
 _CANDIDATES_BY_CHANNEL = 8
 _VALUES_COMPARED = 4096
@@ -68,17 +69,7 @@ class PairFinder:
 
     def __init__(self, before: Program, after: Program) -> None:
         self._before, self._after = before, after
-        # In the first model: the quantized tensors that come next after an input or a quantized
-        # tensor.
-        self._followers: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-        nearest = {value: [value] for value in before.inputs}
-        for node in before.nodes:
-            upstream = _merged(nearest, before.reads[node])
-            nearest |= dict.fromkeys(before.writes[node], upstream)
-            if (value := node.outputs[0]) in before.quantized:
-                nearest[value] = [value]
-                for source in upstream:
-                    self._followers[source].append(value)
+        self._followers = _Followers(before)
         # For each tensor of the second model: the partners of the nearest paired tensors upstream.
         self._nearest_partners = {own: [partner] for own, partner in zip(after.inputs, before.inputs)}
         self._first_pairing_of: dict[ir.Value, Pairing] = {}  # by partner
@@ -121,15 +112,7 @@ class PairFinder:
         return pairing
 
     def _pairing(self, target: _Observed, starts: list[ir.Value], before: Sequence[Trace]) -> Pairing | None:
-        # The search is breadth first, and goes past the next tensors, since redundant ones may be
-        # gone.
-        reached = dict.fromkeys(starts)
-        queue = list(reached)
-        for value in queue:
-            if len(reached) < _CANDIDATES:
-                queue += [follower for follower in self._followers[value] if follower not in reached]
-                reached |= dict.fromkeys(self._followers[value])
-        quantized = [value for value in reached if self._is_candidate(value, target)]
+        quantized = [value for value in self._followers.near(starts) if self._is_candidate(value, target)]
         unused_first = sorted(quantized, key=self._first_pairing_of.__contains__)
         candidates = [_Observed(self._before.quantized_tensors[value], before) for value in unused_first]
         pairing = _best_pairing(candidates, target)
@@ -144,6 +127,43 @@ class PairFinder:
             return False
         earlier, size = self._first_pairing_of.get(value), math.prod(self._before.shapes[value])
         return earlier is None or not earlier.sources.size == size > math.prod(target.shape)
+
+
+class _Followers:
+    """The quantized tensors that come next after each input and each quantized tensor of a model.
+
+    All steps of an unrolled recurrence read its input, and would crowd each other out of a search.
+    So the search takes no shortcut from a tensor with many followers: it goes from step to step.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._of: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+        nearest = {value: [value] for value in program.inputs}
+        sources_of: dict[ir.Value, list[ir.Value]] = {}
+        for node in program.nodes:
+            upstream = _merged(nearest, program.reads[node])
+            nearest |= dict.fromkeys(program.writes[node], upstream)
+            if (value := node.outputs[0]) in program.quantized:
+                nearest[value], sources_of[value] = [value], upstream
+                for source in upstream:
+                    self._of[source].append(value)
+        # All that lies downstream of each tensor with many followers.
+        self._behind = {value: set[ir.Value]() for value, found in self._of.items() if len(found) > _MANY_FOLLOWERS}
+        for crowded, behind in self._behind.items():
+            for value, sources in sources_of.items():
+                if crowded in sources or not behind.isdisjoint(sources):
+                    behind.add(value)
+            self._of[crowded] = [value for value in self._of[crowded] if behind.isdisjoint(sources_of[value])]
+
+    def near(self, starts: list[ir.Value]) -> list[ir.Value]:
+        """Search breadth first, and past the next tensors, since redundant ones may be gone."""
+        reached = dict.fromkeys(starts)
+        queue = [value for value in reached if self._behind.get(value, set()).isdisjoint(starts)]
+        for value in queue:
+            if len(reached) < _CANDIDATES:
+                queue += [follower for follower in self._of[value] if follower not in reached]
+                reached |= dict.fromkeys(self._of[value])
+        return list(reached)
 
 
 def _merged(nearest: Mapping[ir.Value, list[ir.Value]], values: Sequence[ir.Value]) -> list[ir.Value]:

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from qonnx_ext import verify
+from qonnx_ext.verification.comparison import Comparison
+from qonnx_ext.verification.program import Program
 from tests.helpers.builder import QONNX, Graph, along, ints
+from tests.helpers.transformers import lstm
 
 CHANNELS = 8
 WEIGHTS = np.random.default_rng(0).normal(size=(4, CHANNELS, 1, 1))
@@ -140,3 +143,20 @@ def test_a_gross_fault_before_many_quantizers_is_not_put_down_to_their_noise():
         return g.model(g.op("Mul", x, x))
 
     assert verify(network(1), network(np.resize([1.0, -1.0], 64)), samples=2).problems
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_each_step_of_a_long_recurrence_is_paired(layers):
+    """The gates of all steps read one input, and are more than a search has candidates."""
+    g = Graph()
+    x = g.quant(g.input(1, 14, 8), 0.0213, bits=8)
+    for _ in range(layers):
+        x = lstm(g, x, width=8)[0]
+    model = g.model(x)
+    comparison = Comparison(Program(model), Program(model), lambda: None)
+    samples = np.random.default_rng(0).normal(size=(4, 1, 14, 8)).astype(np.float32)
+    with np.errstate(all="ignore"):
+        comparison.finish([comparison.start([sample]) for sample in samples])
+    unpaired = comparison.after.quantized - comparison.pairings.keys()
+    assert len(unpaired) <= layers  # the forget gate's product with the first state, which is always zero
+    assert not any(pairing.disagreement for pairing in comparison.pairings.values())
