@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from qonnx_ext import verify
+from qonnx_ext import cleanup_model, verify
 from qonnx_ext.verification.comparison import Comparison
 from qonnx_ext.verification.program import Program
 from tests.helpers.builder import QONNX, Graph, along, ints
+from tests.helpers.checks import streamline
 from tests.helpers.transformers import lstm
 
 CHANNELS = 8
@@ -153,10 +154,9 @@ def test_each_step_of_a_long_recurrence_is_paired(layers):
     for _ in range(layers):
         x = lstm(g, x, width=8)[0]
     model = g.model(x)
-    comparison = Comparison(Program(model), Program(model), lambda: None)
+    comparison = Comparison(Program(model), Program(streamline(cleanup_model(model))), lambda: None)
     samples = np.random.default_rng(0).normal(size=(4, 1, 14, 8)).astype(np.float32)
     with np.errstate(all="ignore"):
         comparison.finish([comparison.start([sample]) for sample in samples])
-    unpaired = comparison.after.quantized - comparison.pairings.keys()
-    assert len(unpaired) <= layers  # the forget gate's product with the first state, which is always zero
-    assert not any(pairing.disagreement for pairing in comparison.pairings.values())
+    assert comparison.pairings.keys() == comparison.after.quantized
+    assert all(pairing.disagreement < 0.05 for pairing in comparison.pairings.values())
