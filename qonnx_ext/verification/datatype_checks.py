@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import attribute, datatype_of, input_of, inputs_of
+from qonnx_ext.graph.values import attribute, datatype_of, describe, input_of, inputs_of
 from qonnx_ext.verification.kernels.common import DiscreteType, discrete_type
 from qonnx_ext.verification.roles import MOVEMENTS, describe_tensor, has_fused_thresholds, layer_name, role_of
 

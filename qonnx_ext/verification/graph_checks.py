@@ -5,9 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 from qonnx.core.modelwrapper import ModelWrapper
 
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.structure import reads
-from qonnx_ext.graph.values import input_of, is_constant, is_op, produced_by, shape_of, static_shape
+from qonnx_ext.graph.values import describe, input_of, is_constant, is_op, produced_by, shape_of, static_shape
 from qonnx_ext.verification.program import Program, Trace
 from qonnx_ext.verification.roles import ARITHMETIC, WEIGHTED_SUMS
 from qonnx_ext.verification.verdict import Report

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qonnx_ext.graph.labels import origin_of
+from qonnx_ext.graph.values import origin_of
 from qonnx_ext.verification.comparison import Comparison, Difference, Run
 from qonnx_ext.verification.pairing import layouts, rearranged
 from qonnx_ext.verification.program import Trace

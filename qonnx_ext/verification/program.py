@@ -17,8 +17,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
 from qonnx_ext.graph.exchange import open_model
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import Shape, attribute, inner_nodes, values_read
+from qonnx_ext.graph.values import Shape, attribute, describe, inner_nodes, values_read
 from qonnx_ext.verification.datatype_checks import DatatypeChecks
 from qonnx_ext.verification.kernels import kernel_for
 from qonnx_ext.verification.kernels.by_onnxruntime import expected_shapes, require_sane_size

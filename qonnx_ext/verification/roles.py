@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import HARDWARE_DOMAIN, attribute
+from qonnx_ext.graph.values import HARDWARE_DOMAIN, attribute, describe
 
 ONNXRUNTIME_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
 

@@ -12,9 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
 from qonnx_ext.graph.serialization import read_tensor
-from qonnx_ext.graph.values import CHANNELS_LAST_DOMAIN, QONNX_DOMAIN, attribute, inner_nodes
+from qonnx_ext.graph.values import CHANNELS_LAST_DOMAIN, QONNX_DOMAIN, attribute, describe, inner_nodes
 from qonnx_ext.verification.kernels import image_nodes, quantizer_nodes, threshold_search
 from qonnx_ext.verification.kernels.by_onnxruntime import kernel_with_bodies, onnxruntime_kernel
 from qonnx_ext.verification.kernels.by_registry import registry_kernel

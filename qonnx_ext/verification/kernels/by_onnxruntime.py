@@ -16,8 +16,7 @@ from onnx import helper, numpy_helper
 
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import limits
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import Shape, values_read
+from qonnx_ext.graph.values import Shape, describe, values_read
 from qonnx_ext.verification.kernels.common import Kernel, widened
 from qonnx_ext.verification.roles import outputs_of
 from qonnx_ext.verification.verdict import UnsupportedError, UnverifiableError

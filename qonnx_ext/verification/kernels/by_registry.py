@@ -15,8 +15,7 @@ from onnx import helper
 from qonnx.custom_op import registry
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import Shape, annotations_of, inputs_of, is_constant, static_shape
+from qonnx_ext.graph.values import Shape, annotations_of, describe, inputs_of, is_constant, static_shape
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.verification.kernels.by_onnxruntime import expected_shapes
 from qonnx_ext.verification.kernels.common import Kernel

@@ -10,8 +10,7 @@ import onnx_ir as ir
 from qonnx.custom_op.general.quant import resolve_rounding_mode
 
 from qonnx_ext.errors import ModelError
-from qonnx_ext.graph.labels import describe
-from qonnx_ext.graph.values import attribute, inputs_of, optional_input
+from qonnx_ext.graph.values import attribute, describe, inputs_of, optional_input
 from qonnx_ext.verification.kernels.by_onnxruntime import onnxruntime_kernel
 from qonnx_ext.verification.kernels.by_registry import registered_operator
 from qonnx_ext.verification.kernels.common import Kernel, by_position, remembering, required, widened
