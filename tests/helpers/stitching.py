@@ -118,15 +118,16 @@ ONE_AT_A_TIME = """
 module one_at_a_time #(string NAME, bit SLOW_INPUT, int WORDS) (
   input clk, rst_n, output in_valid, input in_ready, out_valid, output out_ready, done
 );
+  localparam int QUIET = 96;  // longer than an MVAU works in silence on one pass over a vector
   int taken = 0, given = 0, allowed = 0, quiet = 0;
   assign in_valid = rst_n && (!SLOW_INPUT || taken < allowed), out_ready = SLOW_INPUT || given < allowed;
   assign done = allowed > WORDS;
   always @(posedge clk) if (rst_n && !done) begin
     taken <= taken + (in_valid && in_ready);
     given <= given + (out_valid && out_ready);
-    quiet <= in_valid && in_ready || out_valid && out_ready || quiet == 24 ? 0 : quiet + 1;
-    if (quiet == 24) $display("%s %0d %0d", NAME, SLOW_INPUT, SLOW_INPUT ? given : taken);
-    if (quiet == 24) allowed <= allowed + 1;
+    quiet <= in_valid && in_ready || out_valid && out_ready || quiet == QUIET ? 0 : quiet + 1;
+    if (quiet == QUIET) $display("%s %0d %0d", NAME, SLOW_INPUT, SLOW_INPUT ? given : taken);
+    if (quiet == QUIET) allowed <= allowed + 1;
   end
 endmodule
 """
