@@ -13,6 +13,9 @@ from qonnx_ext.graph.values import attribute, has_static_shapes, input_of, optio
 from qonnx_ext.ops.builders import add_binary
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+_KNOWN_ATTRIBUTES = {
+    *("is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision", "qk_matmul_output_mode"),
+}
 
 
 def import_attention(editor: Editor) -> None:
@@ -54,6 +57,8 @@ def _expanded(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _require_plain(node: ir.Node) -> None:
+    if others := sorted(node.attributes.keys() - _KNOWN_ATTRIBUTES):  # newer opsets add some, such as a window
+        raise Refusal(f"it has the attribute {others[0]}")
     has_more_outputs = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
     if has_more_outputs or any(value is not None for value in node.inputs[4:]):
         raise Refusal("it has a cache of keys and values, or gives its scores")
