@@ -4,13 +4,16 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from qonnx.core.modelwrapper import ModelWrapper
 
+from qonnx_ext import pipelines
 from qonnx_ext.cli import main
 from qonnx_ext.graph.refusal import Cause
 from qonnx_ext.hardware.selection.reasons import Reason
 from qonnx_ext.report.forecast import forecast
 from qonnx_ext.report.page import render_svg
 from qonnx_ext.targets import TARGETS, Options
+from qonnx_ext.verification import verify_step
 from tests.helpers.builder import QONNX, Graph, ints
 from tests.helpers.paths import MODELS
 
@@ -137,3 +140,11 @@ def test_the_input_quantizer_of_a_qoperator_model_is_on_the_host():
     levels = g.op("QLinearMatMul", g.op("QuantizeLinear", g.input(1, 4), *grid), *grid, weights, *grid, *grid)
     nodes = forecast(g.model(g.op("DequantizeLinear", levels, *grid))).to_dict()["nodes"]
     assert [node["kind"] for node in nodes[:2]] == ["host", "hardware"]
+
+
+def test_a_blocked_product_still_computes_the_same():
+    """So a build names the product, and does not stop at a graph whose shapes no longer fit."""
+    model = ModelWrapper(str(MODELS / "mha.onnx"))
+    convert_to_hardware = functools.partial(pipelines.convert_to_hardware, options=Options(TARGETS["finn-dev"]))
+    built = pipelines.rewrite(model, pipelines.convert, pipelines.streamline, convert_to_hardware)
+    assert built.get_nodes_by_op_type("MatMul") and verify_step(model, built, samples=2)

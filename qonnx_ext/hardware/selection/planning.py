@@ -70,7 +70,11 @@ def carry_out(editor: Editor, chosen: Plan) -> None:
         editor.cursor = node
         for old, new in zip(node.outputs, chosen.choices[node].outputs):
             if new is not None:
-                editor.replace(old, _latest(new, chosen))
+                stream = _latest(new, chosen)
+                for reader, position in old.uses():  # a stream may have another shape, which only layers do not mind
+                    if chosen.places.get(reader) is Place.BLOCKING and shape_of(stream) != shape_of(old):
+                        editor.set_input(reader, position, editor.reshape(stream, shape_of(old)))
+                editor.replace(old, stream)
     editor.cursor = None
     editor.prune()
     _duplicate_forks(editor, chosen.options.target)
