@@ -30,7 +30,6 @@ from qonnx_ext.hardware.fabric import Fabric, Family
 from qonnx_ext.hardware.fifos import LEAST_DEPTH, size_fifos, with_depths
 from qonnx_ext.hardware.nodes import DEFAULT_FIFO_DEPTH, streams_of
 from qonnx_ext.hardware.pipeline import Pipeline, UnknownSchedule
-from qonnx_ext.targets import FINN_PLUS
 
 STEPS_THAT_INSERT_FIFOS = ("step_set_fifo_depths", "step_generate_hardware")
 
@@ -57,7 +56,7 @@ class SizeFIFOs(Transformation):
 
 def fifo_settings() -> dict[str, Any]:
     """Return the settings of a build configuration with which the installed FINN takes our depths."""
-    if _is_finn_plus():
+    if upstream.is_finn_plus():
         return {"auto_fifo_depths": False, "fifo_config_file": build_folder.FIFO_DEPTHS}
     return {"auto_fifo_depths": False, "split_large_fifos": True}  # or even the deepest are made of LUTs
 
@@ -67,7 +66,7 @@ def step_size_fifos(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -> Model
     """`SizeFIFOs`, and change `cfg` so that FINN keeps these depths. It goes before the estimates."""
     if model.get_nodes_by_op_type("Shuffle"):
         model = upstream.stock("step_transpose_decomposition")(model, cfg)
-    file = DepthFile(cfg) if _is_finn_plus() else None
+    file = DepthFile(cfg) if upstream.is_finn_plus() else None
     depths_in_files = file.users_depths if file else lambda _: depths_in_folding_file(cfg)
     try:
         result, fifos = _sized(model, fpga_of_configuration(cfg).fabric, depths_in_files)
@@ -123,7 +122,7 @@ def _sized(
 
 
 def _warn_of_shallow_fifos(ours: list[NamedFifo], kept: dict[int, int]) -> None:
-    least = LEAST_DEPTH if _is_finn_plus() else 0
+    least = LEAST_DEPTH if upstream.is_finn_plus() else 0
     shallow = [fifo for fifo in ours if fifo.link in kept and max(kept[fifo.link], least) < fifo.depth]
     if shallow:
         shallow.sort(key=lambda fifo: kept[fifo.link] - fifo.depth)
@@ -167,7 +166,3 @@ def _has_users_depths(model: ModelWrapper, cfg: Any) -> bool:
     attributes = (found for node in model.graph.node for found in node.attribute if found.name in _ATTRIBUTES)
     deepest = max((depth for found in attributes for depth in found.ints), default=0)
     return deepest > DEFAULT_FIFO_DEPTH or bool(depths_in_folding_file(cfg))
-
-
-def _is_finn_plus() -> bool:
-    return (upstream.installed_target() or FINN_PLUS).name == FINN_PLUS.name

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import os
 import re
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qonnx_ext.errors import ModelError
+from qonnx_ext.finn import upstream
 from qonnx_ext.finn.placeholders import NO_VIVADO
 from qonnx_ext.finn.step_lists import step_names
 
@@ -38,7 +38,7 @@ def require_toolchain(cfg: Any) -> None:
     shell = getattr(cfg.shell_flow_type, "value", None) if "bitfile" in _products(cfg) else None
     if missing := [*_missing_programs(shell), *_missing_dependencies(shell)]:
         raise ModelError(f"FINN's steps after the estimates need {'; and '.join(missing)}")
-    if _is_finn_plus():
+    if upstream.is_finn_plus():
         importlib.import_module("finn.util.settings").get_settings().update_environment()
         xsi = importlib.import_module("finn.xsi")
         if not xsi.is_available():  # which compiles it, once, before parallel workers would
@@ -73,7 +73,7 @@ def _missing_programs(shell: str | None) -> Iterator[str]:
 
 def _missing_dependencies(shell: str | None) -> Iterator[str]:
     wanted = ["finn-hlslib", *(["board_files"] if shell == "vivado_zynq" else [])]
-    if _is_finn_plus():
+    if upstream.is_finn_plus():
         folder = importlib.import_module("finn.util.settings").get_settings().finn_deps
         wanted += ["attention-hlslib", "nlohmann_json"]
         advice = "run `finn deps update`, which downloads them, or set FINN_DEPS"
@@ -84,7 +84,3 @@ def _missing_dependencies(shell: str | None) -> Iterator[str]:
         return
     if missing := [name for name in wanted if not (folder / name).is_dir()]:
         yield f"FINN's dependencies {', '.join(missing)} in {str(folder)!r} ({advice})"
-
-
-def _is_finn_plus() -> bool:
-    return importlib.util.find_spec("finn.util.settings") is not None

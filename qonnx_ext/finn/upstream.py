@@ -30,16 +30,21 @@ def installed_target() -> Target | None:
     return _target_at(tuple(importlib.import_module("finn").__path__)) if is_installed() else None
 
 
+def is_finn_plus() -> bool:
+    """Tell whether builds are for finn-plus, which is also assumed where no FINN is installed."""
+    return (installed_target() or FINN_PLUS).name == FINN_PLUS.name
+
+
 @functools.cache
 def _target_at(roots: tuple[str, ...]) -> Target:
     """FINN is slow to import, so its files are read."""
     sources = [path for root in roots for path in Path(root, "custom_op", "fpgadataflow").glob("*.py")]
     classes = {name.decode() for path in sources for name in re.findall(rb"(?m)^class (\w+)", path.read_bytes())}
-    is_finn_plus = any(Path(root, "interface").is_dir() for root in roots)
-    target = FINN_PLUS if is_finn_plus else FINN_DEV if "ElementwiseAdd" in classes else FINN_MAIN
+    has_launcher = any(Path(root, "interface").is_dir() for root in roots)
+    target = FINN_PLUS if has_launcher else FINN_DEV if "ElementwiseAdd" in classes else FINN_MAIN
     if not (missing := target.layers - classes):
         return target
-    if is_finn_plus:  # the code that its older releases generate was never simulated
+    if has_launcher:  # the code that its older releases generate was never simulated
         raise ModelError(
             f"the installed finn-plus is too old: it has no {', '.join(sorted(missing))} layer. "
             "Use finn-plus 1.6.1, which needs Python 3.11 or newer, or Xilinx FINN's main or dev"
