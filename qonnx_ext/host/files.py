@@ -16,9 +16,11 @@ from onnx import helper
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.values import is_constant, shape_of, static_shape, values_read
 from qonnx_ext.host.program import HostProgram, OnnxStep, Step
+from qonnx_ext.ops.ranges import Range
 from qonnx_ext.ops.runtime import ONNXRUNTIME_DOMAINS, newest_runnable_opset
 
 _IR_VERSION = 9  # onnxruntime refuses one that is newer than itself
+_BYTES = {"UINT8": "uint8", "INT8": "int8"}  # the driver copies these, whereas Xilinx's packs floats one by one
 
 
 def host_files(program: HostProgram) -> dict[str, bytes]:
@@ -63,6 +65,7 @@ def _source(program: HostProgram, onnx_steps: list[OnnxStep], onnx_files: list[s
             if not is_chained or in_x in results or readings[in_x] > 1:
                 yield f"{names.of(in_x)} = x"
 
+    ports = sorted(program.ports, key=lambda port: (not port.is_input, port.index))
     readings = Counter(value for node in graph for value in values_read(node))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qonnx_ext.host"),
@@ -75,7 +78,8 @@ def _source(program: HostProgram, onnx_steps: list[OnnxStep], onnx_files: list[s
         inputs=[ascii((program.users_names[value], shape_of(value), _dtype(value))) for value in graph.inputs],
         outputs=[ascii((program.users_names[value], static_shape(value))) for value in graph.outputs],
         results=[ascii((shape_of(value), _dtype(value))) for value in program.streams_out],
-        ports=sorted(program.ports, key=lambda port: (not port.is_input, port.index)),
+        ports=ports,
+        stream_forms=[ascii(_stream_form(port.datatype)) for port in ports if port.is_input],
         before_arguments=listed(graph.inputs),
         before=list(statements(program.before, [*program.streams_in, *program.kept])),
         streams=listed(program.streams_in),
@@ -90,6 +94,12 @@ def _source(program: HostProgram, onnx_steps: list[OnnxStep], onnx_files: list[s
 
 def _dtype(value: ir.Value) -> str:
     return value.dtype.numpy().name if value.dtype else "float32"
+
+
+def _stream_form(datatype: str) -> tuple[str, tuple[int, int] | None]:
+    """Give the numpy type in which the driver gets a stream, and the bounds of its integers."""
+    bounds = Range.of_datatype(datatype)
+    return _BYTES.get(datatype, "float32"), bounds and (int(bounds.min), int(bounds.max))
 
 
 def _onnx_file(step: OnnxStep, graph: ir.Graph) -> bytes:

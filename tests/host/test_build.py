@@ -28,7 +28,7 @@ def run_built(tmp_path, monkeypatch, configuration):
         partition = ModelWrapper(str(tmp_path / "out" / build_folder.PARTITION))
 
         def execute(streams):
-            frames = [run(partition, [stream[None] for stream in frame]) for frame in zip(*streams)]
+            frames = [run(partition, [np.float32(stream[None]) for stream in frame]) for frame in zip(*streams)]
             assert len(frames) == len(given)
             return list(map(np.concatenate, zip(*frames)))
 

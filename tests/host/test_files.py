@@ -26,8 +26,8 @@ def execute(arrays):
     return [-data for data in arrays[::-1]] if len(arrays) > 1 else -arrays[0]
 
 
-def written(model, folder, names=None):
-    program = program_of(model, names)
+def written(model, folder, names=None, datatype="FLOAT32"):
+    program = program_of(model, names, datatype)
     for name, data in host_files(program).items():
         (folder / name).write_bytes(data)
     return program, runpy.run_path(str(folder / "host.py"))["run"]
@@ -194,6 +194,21 @@ def test_wrong_inputs_are_refused(inputs, message, tmp_path):
     _, run_host = written(g.model(g.op("Neg", floats), g.op("Neg", index)), tmp_path)
     with pytest.raises(ValueError, match=message):
         run_host(execute, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "dtype", "ends"),
+    [("UINT8", np.uint8, [0, 255]), ("INT8", np.int8, [-128, 127]), ("UINT6", np.float32, [0, 63])],
+)
+def test_the_driver_gets_bytes_as_bytes_and_nothing_that_would_wrap(datatype, dtype, ends, tmp_path):
+    g = Graph()
+    _, run_host = written(g.model(g.op("Neg", g.input(1, 2))), tmp_path, datatype=datatype)
+    given = []
+    run_host(lambda arrays: given.extend(arrays) or arrays, [ends])
+    assert (given[0].dtype, given[0].tolist()) == (dtype, [ends])
+    for wrong in (ends[0] - 1, ends[1] + 1, 0.5, np.nan):
+        with pytest.raises(ValueError, match=f"takes integers from {ends[0]} to {ends[1]}"):
+            run_host(execute, [[0, wrong]])
 
 
 def test_an_operator_of_the_users_own_leaves_the_recipes_but_no_file():
