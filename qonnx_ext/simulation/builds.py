@@ -20,7 +20,7 @@ from qonnx_ext.finn.step_lists import ESTIMATE_STEP
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import PathLike, load_model
 from qonnx_ext.graph.regions import splice
-from qonnx_ext.graph.values import inputs_of, shape_of
+from qonnx_ext.graph.values import ORIGIN_KEY, inputs_of, shape_of
 from qonnx_ext.simulation.generation import generate_code, plain_layers
 from qonnx_ext.simulation.simulator import Simulation, simulate_layers
 from qonnx_ext.simulation.tools import GET_VERILATOR, STAND_IN, CannotSimulate, Tools, find_tools
@@ -116,6 +116,11 @@ class _Build:
         if len(self.parent.get_nodes_by_op_type(_PARTITION)) != 1:
             raise ModelError(f"the {build_folder.PARENT_MODEL} of {str(source)!r} has not exactly one partition")
 
+    @property
+    def is_stock_finns(self) -> bool:
+        """Whether none of our steps had a part in it."""
+        return not any(entry.key == ORIGIN_KEY for node in self.folded.graph.node for entry in node.metadata_props)
+
     def _first_saved(self, steps: Sequence[str]) -> Path | None:
         return next(filter(Path.is_file, (self._folder / build_folder.model_after(step) for step in steps)), None)
 
@@ -186,6 +191,9 @@ def _simulate(
     differing = [s for s, trace in zip(samples, traces) if not _are_equal(trace.outputs, reference.run(s).outputs)]
     if differing:
         _explain_difference(report, model, build.network(), [value.name or "" for value in reference.inputs], differing)
+        if report.problems and build.is_stock_finns:
+            advice = "; made samples include ties, so try your own with --inputs" if inputs is None else ""
+            report.notes.append(f"stock FINN's thresholds may round a tie the other way than your model{advice}")
     return report
 
 
@@ -215,10 +223,7 @@ def _explain_difference(
         report.notes.append(f"on {len(samples)} of the samples, the outputs differ {cause}")
         return
     report.problems = verdict.problems or [f"The outputs differ, and the cause is unknown: {verdict.unverified}."]
-    report.notes.append(
-        f"{len(samples)} of the samples differ, though each layer's code does what the layer says. Made samples "
-        "include ties, which stock FINN's thresholds may round the other way; --inputs takes your own"
-    )
+    report.notes.append(f"{len(samples)} of the samples differ, though each layer's code does what the layer says")
     if verdict.divergence is not None:
         report.first_wrong_layer = verdict.divergence.node
         report.problems.insert(0, f"The first layer that differs is {verdict.divergence}.")

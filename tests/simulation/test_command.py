@@ -98,6 +98,7 @@ def test_right_code_for_other_weights(folder, simulate):
     name = change_last_mvau(folder, reverse_weights)
     status, report = simulate(folder, "--json")
     assert (status, report["agrees"], report["first_wrong_layer"]) == (1, False, name)
+    assert "stock FINN" not in str(report["notes"])
 
 
 @pytest.mark.parametrize(("is_approximate", "status"), [(True, 0), (False, 1)])
@@ -124,7 +125,7 @@ def test_a_folder_of_stock_finn(simulate, tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(4, 8)) * 0.3)
     np.save(tmp_path / "ties.npy", np.full((1, 8), 0.125))
     status, printed = simulate(tmp_path, "--inputs", tmp_path / "ties.npy")
-    assert (status, "stock FINN's thresholds may round the other way" in printed) == (1, True)
+    assert (status, "stock FINN's thresholds may round a tie the other way" in printed) == (1, True)
     assert simulate(tmp_path, "--inputs", tmp_path / "x.npy")[0] == 0
     (tmp_path / "model.onnx").unlink()
     status, printed = simulate(tmp_path)
