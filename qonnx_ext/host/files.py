@@ -99,7 +99,7 @@ def _dtype(value: ir.Value) -> str:
 def _stream_form(datatype: str) -> tuple[str, tuple[int, int] | None]:
     """Give the numpy type in which the driver gets a stream, and the bounds of its integers."""
     bounds = Range.of_datatype(datatype)
-    return _BYTES.get(datatype, "float32"), bounds and (int(bounds.min), int(bounds.max))
+    return _BYTES.get(datatype, "float32"), (bounds.min, bounds.max) if bounds else None
 
 
 def _onnx_file(step: OnnxStep, graph: ir.Graph) -> bytes:
