@@ -37,7 +37,7 @@ def check_on_made_samples(
     evidence.on_made_samples = verifier.verify(source.model, built)
     if evidence.on_made_samples.problems and APPROXIMATE not in evidence.changes:
         raise BuildFailure(_WRONG)
-    given = source.changes.quantized(source.original)
+    given = source.behind_options
     if _batch_size(given) > _batch_size(source.model) or len(given.graph.node) < len(source.model.graph.node):
         evidence.steps["the preparation"] = report = verifier.verify(given, source.model)
         if report.problems:
@@ -51,7 +51,7 @@ def check_on_data(evidence: Evidence, source: Source, built: ModelWrapper, reque
         return
     if not evidence.changes:
         raise BuildFailure(_WRONG)
-    behind_options = verify(source.changes.quantized(source.original), built, request.inputs, labels=request.labels)
+    behind_options = verify(source.behind_options, built, request.inputs, labels=request.labels)
     if behind_options.problems:
         raise BuildFailure(f"{_WRONG} On your data, and apart from the options, it is {behind_options}")
 

@@ -76,6 +76,11 @@ class Source:
     original: ModelWrapper  # that file, at the input shape that was asked for
     model: ModelWrapper  # what FINN is given
 
+    @functools.cached_property
+    def behind_options(self) -> ModelWrapper:
+        """The user's model with the quantizers that the options add."""
+        return self.changes.quantized(self.original)
+
 
 def source_in_file(path: Path, changes: Changes) -> tuple[Source, list[str]]:
     """Prepare the user's model. Also return notes on what was changed or assumed on the way."""
@@ -96,9 +101,8 @@ def source_in_folder(model_path: Path) -> Source:
         is_changed = bool(changes.assumptions)
     except (ValueError, TypeError, AttributeError) as error:
         raise ModelError(f"the metadata {_SOURCE_KEY} of {str(model_path)!r} is damaged: {error}") from error
-    return Source(
-        name, changes, load_model(model_path.with_name(build_folder.ORIGINAL)) if is_changed else model, model
-    )
+    original = load_model(model_path.with_name(build_folder.ORIGINAL)) if is_changed else model
+    return Source(name, changes, original, model)
 
 
 def prepare(editor: Editor) -> None:

@@ -26,7 +26,7 @@ from qonnx_ext.errors import InternalError, ModelError
 from qonnx_ext.finn import upstream
 from qonnx_ext.finn.boards import fpga_of_configuration
 from qonnx_ext.finn.fifos import STEPS_THAT_INSERT_FIFOS, step_size_fifos
-from qonnx_ext.finn.journal import Topic, keep_journal
+from qonnx_ext.finn.journal import Journal, Topic, keep_journal
 from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
 from qonnx_ext.finn.toolchain import needs_vivado
 from qonnx_ext.graph import build_folder
@@ -35,7 +35,6 @@ from qonnx_ext.report.evidence import Evidence
 from qonnx_ext.report.forecast import forecast_of_built, outline
 from qonnx_ext.report.outcome import Goal, Outcome, read_hardware
 from qonnx_ext.report.page import render_page
-from qonnx_ext.verification import StepVerifier
 from qonnx_ext.verification.builds import load_step
 
 Step = Callable[[ModelWrapper, Any], ModelWrapper]
@@ -68,7 +67,7 @@ class Build:
     source: Source
     progress: Callable[[str], None]
     _outcome: Outcome = field(init=False)
-    _verifier: StepVerifier = field(init=False)  # the steps' own, which has run the model already
+    _journal: Journal = field(init=False)
     _needs_vivado: bool = field(init=False)
     _loading: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # open until the first step
     _folded: ModelWrapper | None = None  # the partition, before FINN inserts FIFOs and renames its tensors
@@ -85,15 +84,13 @@ class Build:
         self._needs_vivado = needs_vivado(cfg)
         products = files.PRODUCTS if self._needs_vivado else ()
         with self.folder.writing((*files.RESULTS, *products)), keep_journal(self.request.samples) as journal:
-            self._verifier = journal.verifier
+            self._journal = journal
             outcome.evidence = Evidence(self.source.changes.assumptions, journal.verifications)
             try:
                 self._run_finn()
                 outcome.products = self._products()
             except BuildFailure as stop:
                 outcome.failure = str(stop)
-            for message in (message for message in journal.messages if message.topic is Topic.OTHER):
-                (outcome.warnings if message.is_warning else outcome.notes).append(message.text)
             self._write_page()
         return outcome
 
@@ -173,21 +170,21 @@ class Build:
     def _report(self) -> None:
         """Read the estimates and the streams of the folded design, and hold it to the user's model."""
         outcome, folder = self._outcome, self.folder.path
-        if (
-            self._folded is None or not (folder / build_folder.PARENT_MODEL).exists()
-        ):  # the user's own steps have not partitioned
-            return
+        if self._folded is None or not (folder / build_folder.PARENT_MODEL).exists():
+            return  # the user's own steps have not partitioned
         assert outcome.goal is not None
         outcome.hardware = read_hardware(folder, self._folded, outcome.forecast, outcome.goal)
         self.progress("Verifying against your model")
-        built = load_step(folder)
-        checks.check_on_made_samples(outcome.evidence, self.source, built, self._verifier, self.request, folder)
+        built, verifier = load_step(folder), self._journal.verifier  # which has run the model already
+        checks.check_on_made_samples(outcome.evidence, self.source, built, verifier, self.request, folder)
         if self.request.inputs is not None:
             self.progress("Running your data through your model and the hardware")
             checks.check_on_data(outcome.evidence, self.source, built, self.request)
         checks.write_and_check_host(outcome, outcome.hardware.program, built, folder)
-        if self._needs_vivado:  # the user can read the page during the hours to come
+        if self._needs_vivado:  # the user should not learn of a risk only after the hours to come
             self._write_page()
+            for warning in outcome.warnings:
+                self.progress(f"Warning: {warning}")
 
     def _deploy_host(self) -> None:
         """Put host.py beside the driver, if FINN has made a deployment package."""
@@ -227,5 +224,15 @@ class Build:
         console = (self.folder.path / build_folder.CONSOLE_LOG).read_text(encoding="utf-8", errors="replace")
         return "\n".join(line.strip() for line in console.splitlines()[-3:])
 
+    def _take_messages(self) -> None:
+        """Move what the steps have said so far into the outcome."""
+        outcome, messages = self._outcome, self._journal.messages
+        for message in (message for message in messages if not message.topic.has_own_section):
+            (outcome.warnings if message.is_warning else outcome.notes).append(message.text)
+            outcome.has_shallow_fifos |= message.topic is Topic.SHALLOW_FIFOS
+            outcome.evidence.has_faulty_rtl |= message.topic is Topic.FAULTY_RTL
+        messages.clear()
+
     def _write_page(self) -> None:
+        self._take_messages()
         write_atomically(self.folder.path / build_folder.PAGE, render_page(self._outcome))

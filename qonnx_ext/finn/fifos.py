@@ -19,7 +19,7 @@ from qonnx_ext.finn import upstream
 from qonnx_ext.finn.boards import fpga_of_configuration
 from qonnx_ext.finn.checking import ExtraOptions, build_step
 from qonnx_ext.finn.fifo_files import DepthFile, NamedFifo, depths_in_folding_file, named_fifos, require_same_names
-from qonnx_ext.finn.journal import tell, warn
+from qonnx_ext.finn.journal import Topic, tell, warn
 from qonnx_ext.finn.user_files import write_folding_with_depths
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.editor import Editor
@@ -128,7 +128,8 @@ def _warn_of_shallow_fifos(ours: list[NamedFifo], kept: dict[int, int]) -> None:
         shallow.sort(key=lambda fifo: kept[fifo.link] - fifo.depth)
         named = [f"{fifo.place} has {kept[fifo.link]}, not {fifo.depth}" for fifo in shallow[:_NAMES_SHOWN]]
         more = f"; and {len(shallow) - _NAMES_SHOWN} more" if len(shallow) > _NAMES_SHOWN else ""
-        warn(f"your FIFO depths are kept, but the hardware may be slow or hang: {'; '.join(named)}{more}")
+        risk = f"the hardware may be slow or hang: {'; '.join(named)}{more}"
+        warn(f"your FIFO depths are kept, but {risk}", Topic.SHALLOW_FIFOS)
 
 
 def _set_our_depths(node: ir.Node, attributes: dict[str, list[int]]) -> None:

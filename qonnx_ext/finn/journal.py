@@ -15,12 +15,19 @@ from qonnx_ext.verification import Report, StepVerifier
 
 
 class Topic(enum.Enum):
-    """The summary has a section of its own for each but the first, and does not repeat their messages."""
+    """What a message is about, which decides where the summary has it."""
 
     OTHER = "other"
+    SHALLOW_FIFOS = "shallow FIFOs"  # the user's, which make the frame rate an upper bound
+    FAULTY_RTL = "faulty RTL"  # that the user's files ask for, which the verdict does not cover
     VERIFICATION = "verification"
     PLACEMENT = "placement"
     SPEED = "speed"
+
+    @property
+    def has_own_section(self) -> bool:
+        """Whether the summary says the same in a section, and so leaves the message out."""
+        return self in (Topic.VERIFICATION, Topic.PLACEMENT, Topic.SPEED)
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,9 @@ def step_specialize_layers(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -
     in_rtl = [node for node in result.graph.node if node.op_type.endswith("_rtl")]
     for fault in options_of(cfg).target.faults:
         if names := ", ".join(node.name for node in in_rtl if record_for(node.op_type).rtl_fault is fault):
-            warn(f"{names} may compute wrong sums on this FINN: {fault.value}. Prefer the style 'hls'")
+            warn(
+                f"{names} may compute wrong sums on this FINN: {fault.value}. Prefer the style 'hls'", Topic.FAULTY_RTL
+            )
     return result
 
 
@@ -196,7 +198,7 @@ def step_generate_estimate_reports(model: ModelWrapper, cfg: Any, extra: ExtraOp
     fabric = fpga_of_configuration(cfg).fabric
     for layer in design.layers:
         if hazard := layer.hazard(fabric):
-            warn(f"{layer.name} may compute wrongly: {hazard}")
+            warn(f"{layer.name} may compute wrongly: {hazard}", Topic.FAULTY_RTL)
     return model
 
 

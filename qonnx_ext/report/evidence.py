@@ -17,6 +17,7 @@ class Evidence:
     on_made_samples: Report | None = None  # the hardware against the user's model behind those options
     on_data: Report | None = None  # the hardware against the user's file as it is
     host: Report | None = None  # host.py against the host's nodes
+    has_faulty_rtl: bool = False  # whether the user's files ask for a layer whose Verilog FINN gets wrong
 
     @property
     def is_right(self) -> bool | None:
@@ -24,11 +25,15 @@ class Evidence:
         report = self.on_made_samples if self.on_data is None else self.on_data
         if report is None or report.unverified or (self.changes and not self.on_data):
             return None
-        return bool(report)
+        return None if report and self.has_faulty_rtl else bool(report)
 
     @property
     def verdict(self) -> list[str]:
         """The answer in a line, and then its details."""
+        answer, *details = self._verdict_of_samples()
+        return [f"{answer}, but FINN's RTL MAY DIFFER: see the warning" if self.has_faulty_rtl else answer, *details]
+
+    def _verdict_of_samples(self) -> list[str]:
         made, data, options = self.on_made_samples, self.on_data, " and ".join(self.changes)
         if made is None:
             return ["not run"]

@@ -23,6 +23,7 @@ from qonnx_ext.report.estimates import Estimates, estimate
 from qonnx_ext.report.evidence import Evidence
 from qonnx_ext.report.forecast import Forecast
 from qonnx_ext.report.host_nodes import HostNode, host_nodes
+from qonnx_ext.report.wording import frame_rate
 from qonnx_ext.targets import Target
 
 _OF_HARDWARE = ("estimates", "search", "host", "inputs", "outputs")  # the keys of the JSON
@@ -96,6 +97,7 @@ class Outcome:
     failure: str | None = None
     evidence: Evidence = field(default_factory=Evidence)
     products: list[str] = field(default_factory=list)  # the subfolders that Vivado's steps have filled
+    has_shallow_fifos: bool = False  # whether the user's depths are below those that the frame rate needs
 
     @property
     def headline(self) -> str:
@@ -129,9 +131,17 @@ class Outcome:
 
     @property
     def reaches_fps(self) -> bool | None:
+        """None if no rate was asked for, or if it depends on the user's FIFOs."""
         if self.hardware is None or self.goal is None or self.goal.fps is None:
             return None
-        return self.hardware.estimates.fps >= self.goal.fps
+        is_fast_enough = self.hardware.estimates.fps >= self.goal.fps
+        return None if is_fast_enough and self.has_shallow_fifos else is_fast_enough
+
+    @property
+    def rate_text(self) -> str:
+        assert self.hardware is not None
+        rate = frame_rate(self.hardware.estimates.fps)
+        return f"at most {rate}" if self.has_shallow_fifos else rate
 
     def to_dict(self) -> dict[str, Any]:
         """Give the JSON of a build. What a failed build has not reached is None."""

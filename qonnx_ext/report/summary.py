@@ -90,12 +90,14 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
             share = f" ({used / capacity[name]:.0%})" if capacity and capacity[name] else ""
             amounts.append(f"{name} {used:,} of {total}{share}")
     slowest, latency = estimates.slowest, wording.duration(estimates.latency_ns)
-    aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}" if goal.fps else ""
+    aim = " with your FIFO depths, which may make it hang" if outcome.has_shallow_fifos else ""
+    if outcome.reaches_fps is not None:
+        aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}"
     verdict, *details = outcome.evidence.verdict
     lines = [
         *_labelled("Fits:", outcome.fit_text),
         f"          {', '.join(amounts)}",
-        f"Speed:    {wording.frame_rate(estimates.fps)} fps{aim}; latency {latency}",
+        f"Speed:    {outcome.rate_text} fps{aim}; latency {latency}",
         f"          the slowest layer is {slowest.node!r} ({slowest.name}), with {slowest.cycles:,} cycles",
         *_labelled("Limit:", outcome.advice),
         f"Verified: {verdict}",

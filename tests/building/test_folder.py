@@ -13,6 +13,7 @@ import qonnx_ext
 from qonnx_ext.building import folder
 from qonnx_ext.finn import upstream
 from qonnx_ext.graph.build_folder import CONFIGURATION, LEDGER, LOCK, PARENT_MODEL, PARTITION
+from tests.helpers.builder import Graph
 from tests.helpers.builds import NEEDS_FINN, SETTINGS
 from tests.helpers.command import files_in, small
 from tests.helpers.pages import Page
@@ -171,6 +172,28 @@ def test_edited_fifo_depths_stay_and_unedited_ones_follow_the_folding(build, out
     (out / CONFIGURATION).unlink()
     status, printed = build(small())
     assert status == 2 and "fifo_depths.json" in printed
+
+
+def test_the_users_shallow_fifos_make_the_rate_an_upper_bound(build, out):
+    g = Graph()
+    x = g.quant(g.dense(g.quant(g.input(1, 8)), 64))
+    assert "which meets the target" in build(g.model(g.dense(g.quant(g.op("Add", x, g.quant(g.dense(x, 64)))), 2)))[1]
+    depths = json.loads((out / "fifo_depths.json").read_text())
+    depths["fifo_depths"] = dict.fromkeys(depths["fifo_depths"], 2)
+    (out / "fifo_depths.json").write_text(json.dumps(depths))
+    status, printed = build(None)
+    assert status == 0 and "Speed:    at most" in printed and "meets" not in printed
+    assert "slower or hang" in (out / "report.html").read_text()
+
+
+def test_the_verdict_does_not_vouch_for_a_folding_that_finns_rtl_gets_wrong(build, out):
+    g = Graph()
+    assert "MAY DIFFER" not in build(g.model(g.dense(g.quant(g.input(1, 4), bits=8), 32)), "--board", "ZCU104")[1]
+    (out / "mine.json").write_text(json.dumps({"MVAU_rtl_0": {"SIMD": 4}}))
+    configure(out, folding_config_file="mine.json")
+    status, printed = build(None)
+    assert status == 0 and "RTL MAY DIFFER" in printed and "Warning: MVAU_rtl_0 may compute wrongly" in printed
+    assert (out / "report.html").read_text().count("card good") == 2
 
 
 def test_a_folder_of_release_0_2_0_verifies_and_builds_with_its_own_folding(build, out):

@@ -44,10 +44,13 @@ def test_the_summarys_last_line_reaches_a_driver(build, tmp_path):
     program, *arguments = shlex.split(printed.splitlines()[-1])
     assert [program, *arguments] == ["qonnx-ext", "build", str(tmp_path / "out"), "--to", "bitfile"]
     command, machine = [sys.executable, "-m", "qonnx_ext", *arguments, "--json"], machine_with_vivado(tmp_path)
+    out = tmp_path / "out"
+    (out / "report" / "auto_folding_config.json").write_text(json.dumps({"MVAU_hls_9": {"PE": 1}}))
     done = subprocess.run(command, env=machine, capture_output=True, text=True)
     assert done.returncode == 0 and not (tmp_path / "complaint").exists(), done.stdout + done.stderr
+    assert done.stderr.index("match no layer") < done.stderr.index("Running step"), "a warning came after the synthesis"
 
-    out, report = tmp_path / "out", json.loads(done.stdout)
+    report = json.loads(done.stdout)
     assert report["products"] == ["deploy"] and list((out / "deploy" / "bitfile").glob("*.bit"))
     assert (out / "deploy" / "driver" / "host.py").read_bytes() == (out / "host.py").read_bytes()
     driver = json.loads((out / "deploy" / "driver" / "settings.json").read_text())
@@ -59,6 +62,7 @@ def test_the_summarys_last_line_reaches_a_driver(build, tmp_path):
     assert [name for name in files_in(out) if not name.startswith((LEDGER, LOCK, *recorded))] == []
 
     bitfile = files_in(out / "deploy")
+    (out / "report" / "auto_folding_config.json").unlink()
     status, printed = build(small(), "--fps", "1e6")
     assert status == 0 and "earlier_1" in printed
     assert not (out / "deploy").exists() and files_in(out / "earlier_1" / "deploy") == bitfile
