@@ -30,7 +30,7 @@ from qonnx_ext.hardware.folding import hold_to_constraints
 from qonnx_ext.hardware.pipeline import UnknownSchedule
 from qonnx_ext.hardware.record import Layer, UnknownLayer
 from qonnx_ext.hardware.resources import Usage, usage_of
-from qonnx_ext.hardware.search import Findings, Search
+from qonnx_ext.hardware.search import Search, SearchReport
 from qonnx_ext.targets import Options
 
 
@@ -70,7 +70,7 @@ def with_searched_design(model: ModelWrapper, cfg: Any, wants_fastest: bool) -> 
     return numbered(rewrite(model, search_and_build))
 
 
-def _report(findings: Findings, path: Path) -> None:
+def _report(findings: SearchReport, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(findings.to_dict(), indent=2))
     if findings.advice:

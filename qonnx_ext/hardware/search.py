@@ -38,7 +38,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchReport:
     """What a search has learnt beside its design."""
 
     frontier: list[Point]
@@ -51,7 +51,7 @@ class Findings:
         return asdict(self)
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> Findings:
+    def from_dict(cls, stored: dict[str, Any]) -> SearchReport:
         return replace(cls(**stored), frontier=[Point(**point) for point in stored["frontier"]])
 
 
@@ -104,29 +104,26 @@ class Search:
         self._may_load = scope.has_driver and scope.fabric.has_uram
         self._at = functools.cache(self._attempt)
 
-    def explore(self, budget: int | None, hertz: float) -> tuple[Sketch, Findings]:
+    def explore(self, budget: int | None, hertz: float) -> tuple[Sketch, SearchReport]:
         """Find the design for a budget of cycles a frame, or the fastest that fits. If it falls short, say why."""
-        knows_totals = self._scope.fpga.totals is not None
         if budget is None or budget < 2 * self._fewest_cycles:  # a converter takes less than twice what its ends do
             self._allow_for_converters()
-        best = wanted = None if budget is None else self._at(budget)
-        is_slow = bool(wanted and wanted.cycles > (budget or 0))
-        is_large = bool(wanted and knows_totals and not self._fits(wanted))
-        if wanted is None or is_large:
-            best = self._fastest_that_fits(too_few=wanted.cycles if wanted else 0)
-        limit = self._limit(best) if wanted is None or is_large or is_slow else None
-        advice = ""
-        if best is None:
-            advice = f"no design of this model plainly fits, at any frame rate: the limit is {limit}"
-        elif is_slow or is_large:
-            rate = f"rate{' that plainly fits' * knows_totals} is {_rounded_down(hertz / best.cycles)} frames a second"
-            advice = f"the best {rate}: the limit is {limit}"
-
+        if budget is None:
+            wanted, best, falls_short = None, self._fastest_that_fits(), False
+        else:
+            wanted = self._at(budget)
+            is_too_large = self._scope.fpga.totals is not None and not self._fits(wanted)
+            best = self._fastest_that_fits(too_few=wanted.cycles) if is_too_large else wanted
+            falls_short = is_too_large or wanted.cycles > budget
         chosen = wanted or best or self._at(self._most_cycles)
-        frontier = [Point(hertz / each.cycles, each.total.to_dict(), self._fits(each)) for each in self._frontier()]
-        pairs = zip((unit.layer for unit in self._units), (candidate.unit.layer for candidate in chosen.chosen))
-        loaded = [before.origin for before, after in pairs if after.is_writeable and not before.is_writeable]
-        return chosen, Findings(frontier, limit, hertz / best.cycles if best and limit else None, advice, loaded)
+        limit = self._limit(best) if budget is None or falls_short else None
+        return chosen, SearchReport(
+            frontier=[Point(hertz / each.cycles, each.total.to_dict(), self._fits(each)) for each in self._frontier()],
+            limit=limit,
+            best_fps=hertz / best.cycles if best and limit else None,
+            advice=self._advice(best, limit, hertz) if best is None or falls_short else "",
+            loaded_by_driver=self._loaded_by_driver(chosen),
+        )
 
     def design_of(self, sketch: Sketch) -> Design:
         """Give each layer the style and the attributes of its candidate, which may be of another layer like it."""
@@ -135,6 +132,16 @@ class Search:
             for layer, chosen in zip(unit.layers, candidate.unit.layers):
                 built[layer.outputs[0].name] = replace(layer, style=chosen.style, attributes=chosen.attributes)
         return Design(tuple(built.get(layer.outputs[0].name, layer) for layer in self._design.layers))
+
+    def _advice(self, best: Sketch | None, limit: str | None, hertz: float) -> str:
+        if best is None:
+            return f"no design of this model plainly fits, at any frame rate: the limit is {limit}"
+        rate = "rate" if self._scope.fpga.totals is None else "rate that plainly fits"
+        return f"the best {rate} is {_rounded_down(hertz / best.cycles)} frames a second: the limit is {limit}"
+
+    def _loaded_by_driver(self, sketch: Sketch) -> list[str]:
+        pairs = ((unit.layer, candidate.unit.layer) for unit, candidate in zip(self._units, sketch.chosen))
+        return [before.origin for before, after in pairs if after.is_writeable and not before.is_writeable]
 
     def _allow_for_converters(self) -> None:
         """Raise the fewest cycles to what the width converters between the fastest layers allow."""
@@ -151,8 +158,10 @@ class Search:
 
     def _attempt(self, budget: int) -> Sketch:
         """Find the design for so many cycles a frame: the first of these attempts that fits, or else the smallest."""
-        attempts = [(self._totals, False), (self._safe, False), *[(self._safe, True)] * self._may_load]
-        tried: list[tuple[float, Sketch]] = []
+        attempts = [(self._totals, False), (self._safe, False)]  # what is available, and whether URAM may hold weights
+        if self._may_load:
+            attempts.append((self._safe, True))
+        tried: list[tuple[float, Sketch]] = []  # each with a handicap
         hidden = NOTHING
         for available, loads_weights in attempts:
             for _ in range(1 if available is self._totals else 2):  # once more, with what the FIFOs turn out to take
@@ -264,14 +273,11 @@ class Search:
         lists = [shortlist_of[each] for each in self._candidates]
         joints = []
         for writer, output, reader, input_, bits in self._streams:
-            (words_in, rows), (words_out, columns) = (
-                lists[writer].words(output, True),
-                lists[reader].words(input_, False),
-            )
+            words_in, rows = lists[writer].words(output, is_output=True)
+            words_out, columns = lists[reader].words(input_, is_output=False)
             allowed = max(budget, self._candidates[writer].fewest_cycles, self._candidates[reader].fewest_cycles)
-            joints.append(
-                Joint(writer, reader, rows, columns, self._converters.luts(bits, words_in, words_out, allowed))
-            )
+            luts = self._converters.luts(bits, words_in, words_out, allowed)
+            joints.append(Joint(writer, reader, rows, columns, luts))
         balance = Balance([each.costs for each in lists], joints)
         indices = balance.solve(available, np.array((self._shell + hidden).amounts), rounds)
         chosen = [each.candidates[index] for each, index in zip(lists, indices)]

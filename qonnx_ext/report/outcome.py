@@ -16,7 +16,7 @@ from qonnx_ext.graph.files import load_model
 from qonnx_ext.hardware.boards import Fpga
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.resources import Fit, usage_of
-from qonnx_ext.hardware.search import Findings
+from qonnx_ext.hardware.search import SearchReport
 from qonnx_ext.host.program import HostProgram, read_ports
 from qonnx_ext.host.routes import Route, routes_of
 from qonnx_ext.report.estimates import Estimates, estimate
@@ -55,7 +55,7 @@ class Hardware:
     host: list[HostNode]
     routes: list[Route]
     program: HostProgram
-    search: Findings | None  # None if no frame rate was asked for
+    search: SearchReport | None  # None if no frame rate was asked for
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -81,7 +81,7 @@ def read_hardware(folder: Path, final: ModelWrapper, found: Forecast, goal: Goal
         host=host_nodes(partition_node, found.host_layers),
         routes=routes_of(program),
         program=program,
-        search=Findings.from_dict(json.loads(findings.read_bytes())) if findings.exists() else None,
+        search=SearchReport.from_dict(json.loads(findings.read_bytes())) if findings.exists() else None,
     )
 
 

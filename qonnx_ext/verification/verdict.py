@@ -71,7 +71,8 @@ class Report:
         if self.divergence:
             lines.append(f"first divergence: {self.divergence}")
             if others := [repr(name) for name in self.divergence.suspects if name != self.divergence.node]:
-                lines.append(f"also since the last right tensor: {', '.join(others[:6])}{', ...' * (len(others) > 6)}")
+                shown = others if len(others) <= 6 else [*others[:6], "..."]
+                lines.append(f"also since the last right tensor: {', '.join(shown)}")
         lines += self.figures()
         if self.noise_flips:
             lines.append(

@@ -8,7 +8,7 @@ from qonnx.custom_op.registry import getCustomOp
 from qonnx_ext.finn import replace_steps, upstream
 from qonnx_ext.finn.journal import keep_journal
 from qonnx_ext.graph import build_folder
-from qonnx_ext.hardware.search import Findings
+from qonnx_ext.hardware.search import SearchReport
 from qonnx_ext.targets import Fault
 from tests.helpers.builder import Graph
 from tests.helpers.builds import NEEDS_FINN
@@ -33,7 +33,7 @@ def described(model):
 
 
 def findings(folder):
-    return Findings.from_dict(json.loads((folder / build_folder.SEARCH).read_text()))
+    return SearchReport.from_dict(json.loads((folder / build_folder.SEARCH).read_text()))
 
 
 @pytest.mark.parametrize("fps", [None, 1000])

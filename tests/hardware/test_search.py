@@ -17,7 +17,7 @@ from qonnx_ext.hardware.layers.converter import WidthConverter, converter_cycles
 from qonnx_ext.hardware.pipeline import Pipeline
 from qonnx_ext.hardware.record import Layer, Tensor
 from qonnx_ext.hardware.resources import shares_of, usage_of
-from qonnx_ext.hardware.search import Findings, Search
+from qonnx_ext.hardware.search import Search, SearchReport
 from qonnx_ext.targets import FINN_MAIN, FINN_PLUS
 from tests.helpers import networks
 from tests.helpers.builder import Graph
@@ -81,7 +81,7 @@ def test_the_search_is_deterministic_and_meets_the_rate_with_forks_and_windows(m
     design = design_of(networks.network(make))
     (first, _, findings), (second, _, again) = explore(design, 500), explore(design, 500)
     assert [layer.attributes for layer in first.layers] == [layer.attributes for layer in second.layers]
-    assert cycles(first) <= 500 and findings == again == Findings.from_dict(findings.to_dict())
+    assert cycles(first) <= 500 and findings == again == SearchReport.from_dict(findings.to_dict())
     rates = [point.fps for point in findings.frontier]
     assert len(rates) > 2 and rates == sorted(set(rates))
 

@@ -95,18 +95,26 @@ class _WithWeights(Layer):
         cycles_a_result = (pipeline + 1) // 4 + 1 if fabric.family is Family.VERSAL else 2
         if self.style != "rtl" or self.terms // self.simd >= cycles_a_result:
             return None
-        fix = f"a SIMD of at most {self.terms // cycles_a_result}, or " * (self.terms >= cycles_a_result)
-        return f"FINN's RTL can lose results at this SIMD while its output is held up; give it {fix}the style 'hls'"
+        safe_simd = self.terms // cycles_a_result
+        fix = f"a SIMD of at most {safe_simd}, or the style 'hls'" if safe_simd else "the style 'hls'"
+        return f"FINN's RTL can lose results at this SIMD while its output is held up; give it {fix}"
 
     def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
         is_binary = 1 in (self.inputs[0].element_bits, self.inputs[1].element_bits)
-        multipliers: list[Settings] = [{"resType": "lut"}, {"resType": "dsp"}]
-        has_memory = self.attributes.get("mem_mode", "internal_decoupled") == "internal_decoupled"
-        return [multipliers] * (self.style == "hls" and not is_binary) + [self._memories(fabric)] * has_memory
+        choices: list[list[Settings]] = []
+        if self.style == "hls" and not is_binary:
+            choices.append([{"resType": "lut"}, {"resType": "dsp"}])
+        if self.attributes.get("mem_mode", "internal_decoupled") == "internal_decoupled":
+            choices.append(self._memories(fabric))
+        return choices
 
     def _memories(self, fabric: Fabric) -> list[Settings]:
-        styles = ["block"] + ["distributed"] * (self._weight_words <= MAX_LUT_MEMORY_WORDS)
-        return [{"ram_style": style} for style in styles + ["ultra"] * (fabric.family is Family.VERSAL)]
+        styles = ["block"]
+        if self._weight_words <= MAX_LUT_MEMORY_WORDS:
+            styles.append("distributed")
+        if fabric.family is Family.VERSAL:
+            styles.append("ultra")
+        return [{"ram_style": style} for style in styles]
 
     def resources(self, fabric: Fabric) -> Resources:
         arithmetic = self._rtl_arithmetic(fabric) if self.style == "rtl" else self._hls_arithmetic(fabric)
@@ -244,11 +252,10 @@ class MVAU(_WithWeights):
 
     def _memories(self, fabric: Fabric) -> list[Settings]:
         """A bitfile cannot fill the URAM of an UltraScale+, and FINN's driver loads the weights of no VVAU."""
-        loaded: Settings = {"ram_style": "ultra", "runtime_writeable_weights": 1}
-        is_deep = self._weight_words > MAX_LUT_MEMORY_WORDS
-        return super()._memories(fabric) + [loaded] * (
-            is_deep and fabric.has_uram and fabric.family is Family.ULTRASCALE
-        )
+        memories = super()._memories(fabric)
+        if self._weight_words > MAX_LUT_MEMORY_WORDS and fabric.has_uram and fabric.family is Family.ULTRASCALE:
+            memories.append({"ram_style": "ultra", "runtime_writeable_weights": 1})
+        return memories
 
 
 @record_of("VVAU")

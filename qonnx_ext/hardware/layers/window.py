@@ -54,7 +54,7 @@ class ConvolutionInputGenerator(Routing):
         return _tap_by_tap_schedule(window, window.channels // self.simd)
 
     def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
-        styles = ["distributed", "block"] + ["ultra"] * fabric.has_uram
+        styles = ["distributed", "block", "ultra"] if fabric.has_uram else ["distributed", "block"]
         return [[{"ram_style": style} for style in styles]] if self.style == "rtl" else []
 
     def resources(self, fabric: Fabric) -> Resources:
