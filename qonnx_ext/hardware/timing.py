@@ -11,14 +11,14 @@ from qonnx_ext.hardware.pipeline import Pipeline, UnknownSchedule
 from qonnx_ext.hardware.record import Layer
 from qonnx_ext.hardware.stalls import Stalls
 
-__all__ = ["Fifo", "Timing", "UnknownSchedule", "timing_of"]
+__all__ = ["SizedFifo", "Timing", "UnknownSchedule", "timing_of"]
 
 _ONE_FRAME = 1 << 40  # a period after which no frame waits for another
 _MAX_SWEEPS = 24
 
 
 @dataclass(frozen=True)
-class Fifo:
+class SizedFifo:
     writer: Layer | None  # None at the edge of the hardware
     reader: Layer | None
     depth: int
@@ -36,7 +36,7 @@ class Timing:
     latency: int  # in cycles, from the first word offered to the last word of the first frame
     slowest: Layer
     layer_cycles: Mapping[str, int]  # by the layer's name
-    fifos: list[Fifo]  # those that have been given a depth
+    fifos: list[SizedFifo]  # those that have been given a depth
 
 
 def timing_of(design: Design) -> Timing:
@@ -51,7 +51,9 @@ def timing_of(design: Design) -> Timing:
     fifos = []
     for index, depth in depths.items():
         link, fork = links[index], stages[forks[index]].layer if index in forks else None
-        fifos.append(Fifo(stages[link.writer.stage].layer, stages[link.reader.stage].layer, depth, link.width, fork))
+        fifos.append(
+            SizedFifo(stages[link.writer.stage].layer, stages[link.reader.stage].layer, depth, link.width, fork)
+        )
     slowest, cycles = pipeline.slowest
     by_name = {stage.layer.name: stage.schedule.cycles for stage in stages if stage.layer and stage.layer.name}
     return Timing(cycles, latency, slowest, by_name, fifos)

@@ -42,7 +42,7 @@ from qonnx_ext.lowering.views import (
     stream_shape,
     typed_like,
 )
-from qonnx_ext.ops.layers import Layer
+from qonnx_ext.ops.layers import WeightedSum
 from qonnx_ext.ops.movement import RESHAPES, to_channels_first, to_channels_last
 from qonnx_ext.ops.ranges import Range, declared_range
 from qonnx_ext.ops.windows import Window, zero_padding
@@ -223,7 +223,7 @@ def _grouped_weights(node: ir.Node) -> np.ndarray:
     weights = constant_of(input_of(node, 1))
     if weights is None or Range.of_data(weights) is None or len(node.inputs) > 2:
         raise Refusal("its weights are not constant integers", Cause.FLOAT_WEIGHTS)
-    return Layer(node).grouped(weights)
+    return WeightedSum(node).grouped(weights)
 
 
 def _dense(lowering: Lowering, pixels: Vectors, weights: np.ndarray, window: Window, output: ir.Value) -> ir.Value:

@@ -21,7 +21,7 @@ from qonnx_ext.graph.values import (
 )
 from qonnx_ext.lowering.views import integer_constant, integer_range, typed_like
 from qonnx_ext.ops.arrays import along, shrink, varying_axes
-from qonnx_ext.ops.layers import Layer
+from qonnx_ext.ops.layers import WeightedSum
 from qonnx_ext.ops.movement import RESHAPES, move_data
 from qonnx_ext.ops.multithreshold import channel_axis, read_table
 from qonnx_ext.ops.ranges import EXACT_IN_FLOAT32, declared_range, weighted_sum_range
@@ -39,17 +39,17 @@ def fold_stuck_channels(editor: Editor) -> None:
             _fold(editor, first, node, path[:-1], second)
 
 
-def _dense_layer(node: ir.Node | None) -> Layer | None:
+def _dense_layer(node: ir.Node | None) -> WeightedSum | None:
     if node is None or not is_op(node, "Conv", "MatMul") or len(node.inputs) != 2 or attribute(node, "group", 1) != 1:
         return None
     weights = input_of(node, 1)
     is_integer = all(static_shape(value) and declared_range(value) for value in inputs_of(node))
     if not is_constant(weights) or not is_integer or weights.dtype != ir.DataType.FLOAT:
         return None
-    return Layer(node) if node.op_type == "Conv" or len(shape_of(weights)) == 2 else None
+    return WeightedSum(node) if node.op_type == "Conv" or len(shape_of(weights)) == 2 else None
 
 
-def _quantizes_channels_of(node: ir.Node, layer: Layer) -> bool:
+def _quantizes_channels_of(node: ir.Node, layer: WeightedSum) -> bool:
     return is_op(node, "MultiThreshold") and is_constant(input_of(node, 1)) and channel_axis(node) == layer.channel_axis
 
 
@@ -65,7 +65,7 @@ def _path_to_reader(value: ir.Value) -> list[ir.Node]:
     return []
 
 
-def _fold(editor: Editor, first: Layer, quantizer: ir.Node, between: list[ir.Node], second: Layer) -> None:
+def _fold(editor: Editor, first: WeightedSum, quantizer: ir.Node, between: list[ir.Node], second: WeightedSum) -> None:
     pools = [node for node in between if node.op_type == "MaxPool"]
     pooled = (pools[-1] if pools else quantizer).outputs[0]
     lowest, highest = _levels_reached(first, quantizer)
@@ -96,7 +96,7 @@ def _fold(editor: Editor, first: Layer, quantizer: ir.Node, between: list[ir.Nod
     editor.replace(pooled, editor.add("Gather", [narrowed, stand_ins], shape_of(pooled), axis=first.channel_axis))
 
 
-def _levels_reached(layer: Layer, quantizer: ir.Node) -> tuple[np.ndarray, np.ndarray]:
+def _levels_reached(layer: WeightedSum, quantizer: ir.Node) -> tuple[np.ndarray, np.ndarray]:
     """Return the lowest and the highest output of each channel of a quantizer behind this layer."""
     source, weights = inputs_of(layer.node)
     sums = weighted_sum_range(layer.grouped(data_of(weights)), integer_range(source))
@@ -104,7 +104,7 @@ def _levels_reached(layer: Layer, quantizer: ir.Node) -> tuple[np.ndarray, np.nd
     return table.level(sums.low) * scale + bias, table.level(sums.high) * scale + bias
 
 
-def _quantizer_that_takes_offsets(layer: Layer) -> ir.Node | None:
+def _quantizer_that_takes_offsets(layer: WeightedSum) -> ir.Node | None:
     """Return the layer's only reader, if that is a quantizer whose thresholds can make up for a constant input."""
     output = layer.node.outputs[0]
     sums = declared_range(output)
@@ -129,7 +129,7 @@ def _has_only_small_factors(number: int) -> bool:
 
 
 def _with_channels(
-    editor: Editor, layer: Layer, quantizer: ir.Node, pools: list[ir.Node], kept: np.ndarray
+    editor: Editor, layer: WeightedSum, quantizer: ir.Node, pools: list[ir.Node], kept: np.ndarray
 ) -> ir.Value:
     """Add copies of the layer, its quantizer and the pools that compute only these channels. Return their result."""
     thresholds = read_table(quantizer)[0].thresholds

@@ -1,4 +1,4 @@
-"""One grouped of Conv, ConvTranspose and MatMul with a weight matrix: groups of dense maps between channels."""
+"""Conv, ConvTranspose and MatMul with a weight matrix as one thing: groups of dense maps between channels."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def einsum_labels(node: ir.Node) -> tuple[str, str, str] | None:
     return left, right, result
 
 
-class Layer:
+class WeightedSum:
     """A Conv, a ConvTranspose, or a MatMul whose second input is a matrix of weights."""
 
     def __init__(self, node: ir.Node) -> None:

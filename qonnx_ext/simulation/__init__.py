@@ -3,7 +3,7 @@
 builds          the command's job: a build folder against its model
   generation    FINN's width converters and code, for the folded design
   simulator     runs the layers one by one, and holds each to the verifier's kernel
-    units       the sources and ports of one layer
+    top_modules the sources and ports of one layer
     compilers   g++ and verilator, with the benches in bench/
     streams     numbers as stream words
 tools           finds the compilers, ap_int.h, and finn-hlslib or its stand-in in hlslib/

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 
 from qonnx_ext.simulation.tools import CannotSimulate, Tools, call, finn_folder
-from qonnx_ext.simulation.units import Unit
+from qonnx_ext.simulation.top_modules import TopModule
 
 _BENCH = Path(__file__).with_name("bench")
 _FLAGS = ["-std=c++17", "-O0", "-w", "-pipe"]
@@ -56,22 +56,24 @@ class HlsCompiler:
         includes = [f"-I{folder}" for folder in (*folders, self._folder, tools.ap_types)]
         self._command = [str(tools.compiler), *_FLAGS, *includes]
 
-    def compile(self, units: Sequence[Unit]) -> Path:
+    def compile(self, modules: Sequence[TopModule]) -> Path:
         """Put each top file into a namespace of its own, with the library's headers outside."""
         headers: dict[str, None] = {}
         bodies, calls = [], []
-        for unit in units:
-            text = unit.sources[0].read_text()
+        for module in modules:
+            text = module.sources[0].read_text()
             for line, name in re.findall(r'^\s*(#include [<"](.*)[>"])', text, re.MULTILINE):
-                if (unit.folder / name).exists():
+                if (module.folder / name).exists():
                     # FINN main's Concat orders its streams the other way round outside of synthesis.
-                    own = (unit.folder / name).read_text().replace("#ifdef __SYNTHESIS__", "#if 1")
+                    own = (module.folder / name).read_text().replace("#ifdef __SYNTHESIS__", "#if 1")
                     text = text.replace(line, _with_plain_table(own))
                 else:
                     text, headers[line] = text.replace(line, ""), None
             macros = [f"#undef {name}" for name in re.findall(r"#define\s+(\w+)", text)]
-            bodies += [f"namespace of_{unit.top} {{", text, "}", *macros]
-            calls += [f'if (argv[1] == std::string("{unit.top}")) bench::run(of_{unit.top}::{unit.top}, argv + 2);']
+            bodies += [f"namespace of_{module.top} {{", text, "}", *macros]
+            calls += [
+                f'if (argv[1] == std::string("{module.top}")) bench::run(of_{module.top}::{module.top}, argv + 2);'
+            ]
         source = "\n".join([*headers, *bodies, "int main(int, char **argv) {", *calls, "}"])
         return _cached(self._folder, {"all.cc": source}, self._prepare, self._build)
 
@@ -85,10 +87,10 @@ class HlsCompiler:
         call(*self._command, "-include", self._folder / "all.h", "all.cc", "-o", "bench", folder=work)
 
     @staticmethod
-    def arguments(unit: Unit, frames: int) -> list[str]:
-        """Tell the program which unit to run, and for how long."""
-        ports = [(f"{port.name}.txt", port.role, str(frames * port.words_per_frame)) for port in unit.ports]
-        return [unit.top, *(word for port in ports for word in port)]
+    def arguments(module: TopModule, frames: int) -> list[str]:
+        """Tell the program which module to run, and for how long."""
+        ports = [(f"{port.name}.txt", port.role, str(frames * port.words_per_frame)) for port in module.ports]
+        return [module.top, *(word for port in ports for word in port)]
 
 
 class RtlCompiler:
@@ -101,16 +103,18 @@ class RtlCompiler:
         self._folder = tools.cache / f"rtl-{_digest(include, versions, _FLAGS, _VERILATOR_FLAGS)}"
         self._command = [str(tools.compiler), *_FLAGS, f"-I{include}", f"-I{include / 'vltstd'}", "-DVL_TIME_CONTEXT"]
 
-    def compile(self, units: Sequence[Unit]) -> Path:
+    def compile(self, modules: Sequence[TopModule]) -> Path:
         """Put a bench around each top module, and all of those into one."""
         files = {"rtl_bench.sv": (_BENCH / "rtl_bench.sv").read_text()}
-        for unit in units:
-            for path in unit.sources:  # with memory files named relative to the folder, so that the cache has hits
-                text = path.read_text().replace(f"{unit.folder}/", "./")
+        for module in modules:
+            for path in module.sources:  # with memory files named relative to the folder, so that the cache has hits
+                text = path.read_text().replace(f"{module.folder}/", "./")
                 if files.setdefault(path.name, text) != text:
                     raise CannotSimulate(f"two of the sources are named {path.name}")
-        instances = [f"around_{unit.top} bench{index}(clk);" for index, unit in enumerate(units)]
-        files["top.sv"] = "\n".join([*map(_module_around, units), "module bench(input clk);", *instances, "endmodule"])
+        instances = [f"around_{module.top} bench{index}(clk);" for index, module in enumerate(modules)]
+        files["top.sv"] = "\n".join(
+            [*map(_module_around, modules), "module bench(input clk);", *instances, "endmodule"]
+        )
         return self.compile_sources(files)
 
     def compile_sources(self, sources: dict[str, str]) -> Path:
@@ -134,15 +138,15 @@ class RtlCompiler:
         call(*self._command, "all.cc", *runtime, "-o", "bench", folder=work)
 
     @staticmethod
-    def arguments(unit: Unit, frames: int) -> list[str]:
-        """Tell the program which unit to run, and for how long."""
-        return [f"+top={unit.top}", *(f"+{port.name}={frames * port.words_per_frame}" for port in unit.outputs)]
+    def arguments(module: TopModule, frames: int) -> list[str]:
+        """Tell the program which module to run, and for how long."""
+        return [f"+top={module.top}", *(f"+{port.name}={frames * port.words_per_frame}" for port in module.outputs)]
 
 
-def _module_around(unit: Unit) -> str:
-    """Wire the unit to the parts in rtl_bench.sv."""
-    lines, wiring = [f"module around_{unit.top}(input any_clk);", "wire clk, rst_n;"], []
-    for port in unit.ports:
+def _module_around(module: TopModule) -> str:
+    """Wire the module to the parts in rtl_bench.sv."""
+    lines, wiring = [f"module around_{module.top}(input any_clk);", "wire clk, rst_n;"], []
+    for port in module.ports:
         name = port.name
         lines.append(f"wire [{port.bits - 1}:0] {name}_data; wire {name}_valid, {name}_ready, {name}_done;")
         parameters = f'"{name}", {port.bits}'
@@ -152,11 +156,11 @@ def _module_around(unit: Unit) -> str:
         else:
             lines.append(f"bench_source #({parameters}, {int(port.role == 'memory')}) {name}({stream});")
         wiring.append(f".{name}_TDATA({name}_data), .{name}_TVALID({name}_valid), .{name}_TREADY({name}_ready)")
-    has_output = " || ".join(f"{port.name}_valid" for port in unit.outputs)
-    is_done = " && ".join(f"{port.name}_done" for port in unit.outputs)
+    has_output = " || ".join(f"{port.name}_valid" for port in module.outputs)
+    is_done = " && ".join(f"{port.name}_done" for port in module.outputs)
     lines += [
-        f"{unit.top} layer(.ap_clk(clk), .ap_rst_n(rst_n), {', '.join(wiring)});",
-        f'bench_control #("{unit.top}", {unit.patience}) control(any_clk, {has_output}, {is_done}, clk, rst_n);',
+        f"{module.top} layer(.ap_clk(clk), .ap_rst_n(rst_n), {', '.join(wiring)});",
+        f'bench_control #("{module.top}", {module.patience}) control(any_clk, {has_output}, {is_done}, clk, rst_n);',
         "endmodule",
     ]
     return "\n".join(lines)

@@ -22,7 +22,7 @@ from qonnx_ext.simulation.compilers import HlsCompiler, RtlCompiler
 from qonnx_ext.simulation.generation import WIDTH_CONVERTER, GeneratedDesign, plain_layers
 from qonnx_ext.simulation.streams import Words, from_text, pack, to_text, unpack
 from qonnx_ext.simulation.tools import CannotSimulate, Tools, call
-from qonnx_ext.simulation.units import Layer, Unit, at_port, units_of
+from qonnx_ext.simulation.top_modules import FinnLayer, TopModule, at_port, modules_of
 from qonnx_ext.verification.program import Program
 
 Frames = np.ndarray  # a tensor's values, with a row for each frame
@@ -56,8 +56,8 @@ class _Simulator:
         self._reference_nodes = {node.name: node for node in self._reference.nodes}
         self._producers = {name: node for node in design.model.graph.node for name in node.output}
         self._not_run = dict(design.without_code)
-        self._units: dict[str, list[Unit]] = {}  # by layer
-        self._programs: dict[Unit, Path] = {}
+        self._modules: dict[str, list[TopModule]] = {}  # by layer
+        self._programs: dict[TopModule, Path] = {}
         self._words: dict[str, Words] = {}  # by tensor
         self._values: dict[str, Frames] = {}
 
@@ -82,25 +82,27 @@ class _Simulator:
     def _compile_all(self, tools: Tools) -> None:
         for node in (node for node in self._model.graph.node if node.name not in self._not_run):
             try:
-                self._units[node.name] = units_of(self._model, getCustomOp(node))
+                self._modules[node.name] = modules_of(self._model, getCustomOp(node))
             except Exception as reason:  # FINN's layers check their folding by assertions
                 self._not_run[node.name] = str(reason) or repr(reason)
         for style, compiler in (("HLS", HlsCompiler), ("RTL", RtlCompiler)):
-            layers = {unit: name for name, units in self._units.items() for unit in units}
-            if units := [unit for unit in layers if unit.is_hls == (style == "HLS")]:
+            layers = {module: name for name, modules in self._modules.items() for module in modules}
+            if modules := [module for module in layers if module.is_hls == (style == "HLS")]:
                 self._progress(f"Compiling the {style} layers")
-                self._compile(compiler(tools), units, layers)
+                self._compile(compiler(tools), modules, layers)
 
-    def _compile(self, compiler: HlsCompiler | RtlCompiler, units: list[Unit], layers: dict[Unit, str]) -> None:
+    def _compile(
+        self, compiler: HlsCompiler | RtlCompiler, modules: list[TopModule], layers: dict[TopModule, str]
+    ) -> None:
         """Compile all at once or, if that fails, in halves, until the culprits stand alone."""
         try:
-            self._programs |= dict.fromkeys(units, compiler.compile(units))
+            self._programs |= dict.fromkeys(modules, compiler.compile(modules))
         except CannotSimulate as reason:
-            if len(units) == 1:
-                self._not_run[layers[units[0]]] = str(reason)
+            if len(modules) == 1:
+                self._not_run[layers[modules[0]]] = str(reason)
             else:
-                self._compile(compiler, units[: len(units) // 2], layers)
-                self._compile(compiler, units[len(units) // 2 :], layers)
+                self._compile(compiler, modules[: len(modules) // 2], layers)
+                self._compile(compiler, modules[len(modules) // 2 :], layers)
 
     def _run_layer(self, node: onnx.NodeProto) -> None:
         given = {name: self._values[name] for name in node.input if name in self._values}
@@ -138,16 +140,16 @@ class _Simulator:
         self, node: onnx.NodeProto, given: dict[str, Frames], wanted: list[Frames], words: dict[str, Words]
     ) -> list[tuple[Words, Frames]]:
         """Run the layer's code, and hold it to what is wanted. Inputs without `words` are packed as the driver does."""
-        layer, frames, (unit, *loaders) = getCustomOp(node), len(wanted[0]), self._units[node.name]
+        layer, frames, (module, *loaders) = getCustomOp(node), len(wanted[0]), self._modules[node.name]
         feeds = {
             f"in{index}_V": words.pop(name) if name in words else self._packed(layer, index, given[name])
             for index, name in enumerate(node.input)
             if name in given
         }
         for loader in loaders:
-            (feeds["in1_V"],) = self._run_unit(loader, {"s_axis_0": feeds["in1_V"]}, frames)
+            (feeds["in1_V"],) = self._run_module(loader, {"s_axis_0": feeds["in1_V"]}, frames)
         results = []
-        for index, stream in enumerate(self._run_unit(unit, feeds, frames)):
+        for index, stream in enumerate(self._run_module(module, feeds, frames)):
             datatype = self._output_datatype(layer, index)
             streamed = unpack(stream, datatype, int(at_port(layer.get_folded_output_shape, index)[-1]))
             values = streamed.reshape(frames, -1)[:, np.argsort(self._stream_order(node.output[index]))]
@@ -155,7 +157,7 @@ class _Simulator:
             results.append((stream, values))
         return results
 
-    def _packed(self, layer: Layer, index: int, frames: Frames) -> Words:
+    def _packed(self, layer: FinnLayer, index: int, frames: Frames) -> Words:
         name = layer.onnx_node.input[index]
         values, datatype = frames[:, self._stream_order(name)], self._model.get_tensor_datatype(name)
         if name in self._producers:
@@ -166,25 +168,25 @@ class _Simulator:
             raise WrongLayer(f"takes {datatype.name}, but is given {values.min():g} to {values.max():g}")
         return words
 
-    def _run_unit(self, unit: Unit, feeds: dict[str, Words], frames: int) -> list[Words]:
-        for port in unit.ports:
+    def _run_module(self, module: TopModule, feeds: dict[str, Words], frames: int) -> list[Words]:
+        for port in module.ports:
             if port.role != "output":
                 text = port.memory.encode() if port.role == "memory" else to_text(feeds[port.name])
-                (unit.folder / f"{port.name}.txt").write_bytes(text)
-        compiler = HlsCompiler if unit.is_hls else RtlCompiler
+                (module.folder / f"{port.name}.txt").write_bytes(text)
+        compiler = HlsCompiler if module.is_hls else RtlCompiler
         try:
-            call(self._programs[unit], *compiler.arguments(unit, frames), folder=unit.folder)
+            call(self._programs[module], *compiler.arguments(module, frames), folder=module.folder)
         except CannotSimulate as failure:
             if assertion := re.search(r"Assertion failed in \S+ (.*)", str(failure)):  # as verilator words it
                 raise WrongLayer(f"fails FINN's own assertion {assertion[1]!r}") from failure
             raise
-        streams = [from_text((unit.folder / f"{port.name}.txt").read_bytes()) for port in unit.outputs]
-        for port, words in zip(unit.outputs, streams):
+        streams = [from_text((module.folder / f"{port.name}.txt").read_bytes()) for port in module.outputs]
+        for port, words in zip(module.outputs, streams):
             if len(words) != (owed := frames * port.words_per_frame):
                 raise WrongLayer(f"gives {len(words)} words at {port.name}, not {owed}")
         return streams
 
-    def _output_datatype(self, layer: Layer, index: int) -> Any:
+    def _output_datatype(self, layer: FinnLayer, index: int) -> Any:
         name = layer.onnx_node.output[index]
         if any(name == value.name for value in self._model.graph.output):  # FINN's driver goes by the annotation
             return self._model.get_tensor_datatype(name)

@@ -33,8 +33,8 @@ from qonnx_ext.ops.multithreshold import Channels, ThresholdTable, add_multithre
 from qonnx_ext.ops.quantizers import Quantizer, is_integer_quantizer, read_quantizer
 from qonnx_ext.ops.ranges import Range, element_range
 from qonnx_ext.passes.formats.qdq import convert_qdq_to_quant, pair_up_qdq
+from qonnx_ext.scales.crossings import first_reaching
 from qonnx_ext.scales.rules.quantizers import reachable_levels
-from qonnx_ext.scales.search import first_reaching
 from qonnx_ext.scales.sweep import analyse_activations
 
 QuantFilter = Callable[[ModelWrapper, onnx.NodeProto], bool]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.editor import Editor
 from qonnx_ext.graph.values import constant_of, input_of, is_constant
 from qonnx_ext.ops.builders import add_split
-from qonnx_ext.ops.layers import Layer
+from qonnx_ext.ops.layers import WeightedSum
 from qonnx_ext.scales.form import Form
 
 _MAX_BLOCKS = 64
@@ -22,7 +22,7 @@ def split_by_blocks(editor: Editor, node: ir.Node, weights: Form) -> bool:
         return False
     if is_constant(input_of(node)) or (node.op_type == "MatMul" and levels.ndim != 2):
         return False
-    layer = Layer(node)
+    layer = WeightedSum(node)
     scales = layer.grouped(np.broadcast_to(affine[0], levels.shape))
     if layer.groups > 1 or (scales != scales[..., :1]).any():
         return False

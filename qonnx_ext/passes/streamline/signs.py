@@ -26,7 +26,7 @@ from qonnx_ext.graph.values import (
     static_shape,
 )
 from qonnx_ext.ops.arrays import is_whole, shrink, varying_axes, with_rank
-from qonnx_ext.ops.layers import LAYERS, Layer
+from qonnx_ext.ops.layers import LAYERS, WeightedSum
 from qonnx_ext.ops.movement import chain_before, move_parameter, only_moves, parameter_before, replayed
 from qonnx_ext.ops.multithreshold import Channels, add_multithreshold, channel_axis, read_table
 from qonnx_ext.ops.ranges import Range, declared_range
@@ -128,7 +128,7 @@ def _signed_operand(editor: Editor, node: ir.Node, value: ir.Value, signs: np.nd
 
 def _signed_layer(editor: Editor, node: ir.Node, signs: np.ndarray, depth: int) -> list[ir.Value | None]:
     weights = _weights_of(node)
-    layer = Layer(node)
+    layer = WeightedSum(node)
     if weights is None or not varying_axes(signs, layer.rank) <= {layer.channel_axis}:
         return [None]
     if _is_sum_pool(node) and (source := _times(editor, input_of(node), signs, depth)) is not None:
@@ -198,7 +198,7 @@ def _takes_signs(value: ir.Value, signs: np.ndarray, has_offset: bool, depth: in
         if only_moves(reader):
             is_free = _takes_signs(reader.outputs[0], move_parameter(reader, signs), has_offset, depth - 1)
         elif is_op(reader, *LAYERS):
-            weights, layer = _weights_of(reader), Layer(reader)
+            weights, layer = _weights_of(reader), WeightedSum(reader)
             is_per_channel = varying_axes(signs, layer.rank) <= {layer.channel_axis}
             can_flip = weights is not None and is_whole(weights) and not _is_sum_pool(reader)
             is_free = can_flip and is_per_channel and not (has_offset and layer.pads_with_zeros)

@@ -14,8 +14,8 @@ from qonnx_ext.ops.elementwise import MUL
 from qonnx_ext.ops.multithreshold import Channels, ThresholdTable, add_trimmed_multithreshold, channel_axis, read_table
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
+from qonnx_ext.scales.crossings import crossings, directions, rises_and_falls
 from qonnx_ext.scales.form import BASE, Expression, Form, ScaledIntegers
-from qonnx_ext.scales.search import crossings, directions, rises_and_falls
 
 
 def multithreshold(analysis: Analysis, node: ir.Node) -> list[Form]:

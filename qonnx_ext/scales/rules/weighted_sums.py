@@ -11,7 +11,7 @@ import onnx_ir as ir
 from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import attribute, constant_of, input_of, inputs_of, produced_by, shape_of
 from qonnx_ext.ops.arrays import shrink, varying_axes, with_rank
-from qonnx_ext.ops.layers import Layer
+from qonnx_ext.ops.layers import WeightedSum
 from qonnx_ext.ops.runtime import kernel_of
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.form import Form, Need, ScaledIntegers
@@ -27,7 +27,7 @@ class _Part(NamedTuple):
     """One of several layers whose results add up to that of the original."""
 
     operand: ScaledIntegers
-    weights: np.ndarray  # as `Layer.grouped` gives them
+    weights: np.ndarray  # as `WeightedSum.grouped` gives them
 
 
 def weighted_sum(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -41,7 +41,7 @@ def weighted_sum(analysis: Analysis, node: ir.Node) -> list[Form]:
         raise Refusal("its weights are computed at run time", Cause.NOT_STATIC)
     if analysis.form(input_of(node, 1)).range is None:
         raise Refusal("its weights are not integers times one scale per output channel", Cause.FLOAT_WEIGHTS)
-    layer = Layer(node)
+    layer = WeightedSum(node)
     grouped = layer.grouped(weights)
     # The input needs one scale in each sum. From the cheapest way to the dearest: small multipliers in the weights,
     # a layer for each branch of a Concat, a layer for each of two scales, and wider integers at the input.
@@ -76,7 +76,7 @@ def _require_narrow_input(analysis: Analysis, node: ir.Node, operand: ScaledInte
         raise Refusal(f"its input would be integers of {operand.range.bits} bits", Cause.TOO_WIDE)
 
 
-def _varies_between_positions(layer: Layer, scale: np.ndarray) -> bool:
+def _varies_between_positions(layer: WeightedSum, scale: np.ndarray) -> bool:
     """Tell whether the scale varies in a way that neither the weights nor the output's scale can follow."""
     axes = varying_axes(scale, layer.rank)
     if layer.channel_axis in axes:
@@ -84,7 +84,7 @@ def _varies_between_positions(layer: Layer, scale: np.ndarray) -> bool:
     return layer.node.op_type != "MatMul" and not axes <= {0}
 
 
-def _small_multipliers(layer: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _small_multipliers(layer: WeightedSum, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """Return small whole factors for the weights that leave one scale to each group, and the output's scale."""
     if layer.channel_axis not in varying_axes(scale, layer.rank):
         return np.ones(()), scale
@@ -98,7 +98,7 @@ def _small_multipliers(layer: Layer, scale: np.ndarray) -> tuple[np.ndarray, np.
     return multipliers, layer.per_channel(np.repeat(unit.reshape(-1), outputs // layer.groups))
 
 
-def _ready_for_padding(analysis: Analysis, layer: Layer, operand: ScaledIntegers) -> ScaledIntegers:
+def _ready_for_padding(analysis: Analysis, layer: WeightedSum, operand: ScaledIntegers) -> ScaledIntegers:
     """Move the bias into the integers where that pays, since padding stands for 0 only without a bias.
 
     A bias that stays gives each border position a bias of its own.
@@ -115,13 +115,13 @@ def _ready_for_padding(analysis: Analysis, layer: Layer, operand: ScaledIntegers
     return on_one_scale(analysis, operand, with_bias=True)
 
 
-def _weights(analysis: Analysis, layer: Layer, grouped: np.ndarray) -> ir.Value:
+def _weights(analysis: Analysis, layer: WeightedSum, grouped: np.ndarray) -> ir.Value:
     value = analysis.editor.constant(layer.ungrouped(grouped) + 0.0)
     analysis.form(value)
     return value
 
 
-def _bias_through(layer: Layer, weights: np.ndarray, operand: ScaledIntegers) -> np.ndarray:
+def _bias_through(layer: WeightedSum, weights: np.ndarray, operand: ScaledIntegers) -> np.ndarray:
     """Return what the layer makes of its input's bias."""
     bias = with_rank(operand.bias, layer.rank)
     if not bias.any():
@@ -134,7 +134,7 @@ def _bias_through(layer: Layer, weights: np.ndarray, operand: ScaledIntegers) ->
     return shrink(kernel_of(layer.node)([everywhere, weights])[0].astype(np.float64))
 
 
-def _by_branch(analysis: Analysis, layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
+def _by_branch(analysis: Analysis, layer: WeightedSum, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
     """Give the branches of each scale behind a Concat their own layer. That takes no more weights or wider inputs."""
     axis = layer.channel_axis
     branches = _branches(operand.base, axis) if layer.groups == 1 else []
@@ -173,7 +173,7 @@ def _branches(value: ir.Value, axis: int) -> list[ir.Value]:
     return found
 
 
-def _of_channels(layer: Layer, parameter: np.ndarray, channels: np.ndarray) -> np.ndarray:
+def _of_channels(layer: WeightedSum, parameter: np.ndarray, channels: np.ndarray) -> np.ndarray:
     if layer.channel_axis not in varying_axes(parameter, layer.rank):
         return parameter
     return shrink(with_rank(parameter, layer.rank).take(channels, layer.channel_axis))
@@ -187,7 +187,7 @@ def _concatenated(analysis: Analysis, branches: list[ir.Value], axis: int) -> ir
     return analysis.emit("Concat", branches, shape=tuple(shape), axis=axis)
 
 
-def _by_scale(layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
+def _by_scale(layer: WeightedSum, operand: ScaledIntegers, grouped: np.ndarray) -> list[_Part]:
     """Give each of just two scales a layer on the whole input. That costs less than an input of 12 more bits."""
     scales = layer.of_inputs(operand.scale)
     magnitudes = np.unique(np.abs(scales[scales != 0]))
@@ -202,7 +202,7 @@ def _by_scale(layer: Layer, operand: ScaledIntegers, grouped: np.ndarray) -> lis
     ]
 
 
-def _sum_of_parts(analysis: Analysis, layer: Layer, parts: list[_Part], bias: np.ndarray) -> list[Form]:
+def _sum_of_parts(analysis: Analysis, layer: WeightedSum, parts: list[_Part], bias: np.ndarray) -> list[Form]:
     editor, node = analysis.editor, layer.node
     results = []
     for part in parts:

@@ -9,7 +9,7 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.graph.values import attribute, input_of, is_constant, shape_of
 from qonnx_ext.ops.arrays import is_whole, shrink, varying_axes, with_rank
 from qonnx_ext.ops.elementwise import MUL
-from qonnx_ext.ops.layers import Layer
+from qonnx_ext.ops.layers import WeightedSum
 from qonnx_ext.ops.quantizers import read_quantizer
 from qonnx_ext.ops.ranges import Range
 from qonnx_ext.scales.analysis import Analysis
@@ -103,7 +103,7 @@ def _convolution_scale(
     """Return the scale of a convolution's result. One that varies by input channel goes onto the input."""
     if scales[1].ndim == 0:
         return scales[1]
-    layer = Layer(node)
+    layer = WeightedSum(node)
     full = layer.grouped(np.broadcast_to(scales[1], shape_of(operands[1])))
     axes = varying_axes(shrink(full), 4)
     group, output, input_ = 0, 1, 2

@@ -21,7 +21,7 @@ from qonnx_ext.ops.elementwise import elementwise_of
 from qonnx_ext.ops.multithreshold import ThresholdTable, channel_axis, read_table
 from qonnx_ext.ops.quantizers import Quantizer, read_quantizer
 from qonnx_ext.ops.ranges import Range, declared_range, weighted_sum_range
-from qonnx_ext.scales.search import first_reaching
+from qonnx_ext.scales.crossings import first_reaching
 
 _ROUNDING_ADDEND = 1.5 * 2**23  # a float32 this large has no fraction, so adding it rounds half to even
 _MAX_REQUANT_BITS = 22  # up to here, that addend leaves every level whole
