@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 
 from qonnx_ext.cli.terminal import say
-from qonnx_ext.simulation.builds import simulate_build
+from qonnx_ext.simulation.command import simulate_build
 
 
 def simulate(arguments: Namespace) -> int:

@@ -1,6 +1,8 @@
 """Compiles and runs the C++ and Verilog that FINN generates, without Vivado.
 
-builds          the command's job: a build folder against its model
+command         holds a build folder's generated code to its model
+  saved_build   reads that folder
+  result        what the command prints
   generation    FINN's width converters and code, for the folded design
   simulator     runs the layers one by one, and holds each to the verifier's kernel
     top_modules the sources and ports of one layer
