@@ -13,7 +13,7 @@ from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.simulation.compilers import RtlCompiler
 from qonnx_ext.simulation.tools import call, finn_folder
-from qonnx_ext.simulation.units import units_of
+from qonnx_ext.simulation.top_modules import modules_of
 from tests.helpers.tokens import loop
 
 HLS_LOOP = """
@@ -101,16 +101,16 @@ def _generated(model, node, inputs, outputs, files, folder, part):
     folder.mkdir(parents=True, exist_ok=True)
     layer.set_nodeattr("code_gen_dir_ipgen", str(folder))
     layer.code_generation_ipgen(model, part, 10.0)
-    (unit,) = units_of(model, layer)
-    files |= {path.name: re.sub(r'(THRESHOLDS_PATH = )"[^"]*"', r'\1""', path.read_text()) for path in unit.sources}
+    (module,) = modules_of(model, layer)
+    files |= {path.name: re.sub(r'(THRESHOLDS_PATH = )"[^"]*"', r'\1""', path.read_text()) for path in module.sources}
     pins, wires = [], {"input": iter(inputs), "output": iter(outputs)}
-    for port in unit.ports:
+    for port in module.ports:
         if port.role == "memory":
             pins.append(f".{port.name}_TVALID(1'b1)")
         else:
             wire = next(wires[port.role])
             pins.append(f".{port.name}_TVALID({wire}_valid), .{port.name}_TREADY({wire}_ready)")
-    return f"{unit.top} layer_{outputs[0]}(.ap_clk(clk), .ap_rst_n(rst_n), {', '.join(pins)});"
+    return f"{module.top} layer_{outputs[0]}(.ap_clk(clk), .ap_rst_n(rst_n), {', '.join(pins)});"
 
 
 # Holds up one side of a layer, and lets it move one word whenever all has been quiet for a while.
