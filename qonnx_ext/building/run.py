@@ -129,8 +129,6 @@ def _move_products_aside(folder: Folder, cfg: Any, spared: set[Path]) -> list[st
 
 def _finish(build: Build, notes: list[str], typed_folder: str) -> BuildResult:
     outcome = build.run(notes)
-    command = ["qonnx-ext", "build", f"./{typed_folder}" if typed_folder.startswith("-") else typed_folder]
-    command += ["--approximate"] if build.request.approximate else []
     estimates = outcome.hardware.estimates if outcome.hardware else None
     report = outcome.to_dict()
     return BuildResult(
@@ -141,6 +139,6 @@ def _finish(build: Build, notes: list[str], typed_folder: str) -> BuildResult:
         latency_ns=estimates.latency_ns if estimates else None,
         resources=estimates.resources if estimates else None,
         accuracy=report["accuracy"],
-        summary=summarize_build(outcome, shlex.join(command)),
+        summary=summarize_build(outcome, build.request.approximate, typed_folder),
         report=report,
     )

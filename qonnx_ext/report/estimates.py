@@ -18,7 +18,7 @@ from qonnx_ext.hardware.record import Layer
 from qonnx_ext.hardware.resources import CAVEAT, Usage
 from qonnx_ext.hardware.timing import UnknownSchedule, timing_of
 
-_ON_SPEED = "Speed is by a model of each layer's cycles, without the host's time."
+_ON_SPEED = "Speed is by a model of each layer's cycles, without the time of the host and the DMAs."
 _DEEP_FIFO = 32  # words. Up to this, a FIFO is a shift register of one LUT a bit
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import textwrap
 from collections import defaultdict
 from dataclasses import dataclass
@@ -32,8 +33,8 @@ class _Section:
         return [*self.heading, *(line for entry in self.entries for line in entry), *more]
 
 
-def summarize_build(outcome: Outcome, command: str) -> str:
-    """Write the summary. `command` is the one that builds the folder again."""
+def summarize_build(outcome: Outcome, approximate: bool, typed_folder: str) -> str:
+    """Write the summary. The commands that it suggests have the folder as the user typed it, and `--approximate`."""
     assert outcome.goal is not None and outcome.folder is not None
     goal, hardware = outcome.goal, outcome.hardware
     if outcome.failure is None:
@@ -50,16 +51,20 @@ def summarize_build(outcome: Outcome, command: str) -> str:
     if hardware is not None:
         sections.append(_routes(hardware))
     sections.append(_Section([], [_entry(note, indent="") for note in outcome.remarks]))
-    sections.append(_Section(_ending(outcome, goal, outcome.folder, command), []))
+    argument = shlex.quote(f"./{typed_folder}" if typed_folder.startswith("-") else typed_folder)
+    sections.append(_Section(_ending(outcome, goal, outcome.folder, argument, approximate), []))
     return "\n".join(map(printable, _fitted(sections)))
 
 
-def _ending(outcome: Outcome, goal: Goal, folder: Path, command: str) -> list[str]:
+def _ending(outcome: Outcome, goal: Goal, folder: Path, argument: str, approximate: bool) -> list[str]:
     """Say where the results are and, as the last line, give the command that goes on from here."""
     page = str(folder / build_folder.PAGE)
     lines = [f"The whole report is {page!r}, and FINN's log is {build_folder.FINN_LOG} beside it."]
     if outcome.failure is None and outcome.hardware and outcome.hardware.program.obstacle is None:
         lines.append(wording.ON_HOST_CODE)
+    if outcome.failure is None and outcome.hardware:
+        lines.append(f"To check the C++ and Verilog that FINN generates, without Vivado: qonnx-ext simulate {argument}")
+    command = f"qonnx-ext build {argument} --approximate" if approximate else f"qonnx-ext build {argument}"
     if build_folder.STITCHED_IP in outcome.products:
         lines.append(f"The IP block is in {str(folder / build_folder.STITCHED_IP)!r}.")
     if build_folder.DEPLOYMENT in outcome.products:
@@ -92,7 +97,7 @@ def _figures(outcome: Outcome, goal: Goal, estimates: Estimates) -> _Section:
     slowest, latency = estimates.slowest, wording.duration(estimates.latency_ns)
     aim = " with your FIFO depths, which may make it hang" if outcome.has_shallow_fifos else ""
     if outcome.reaches_fps is not None:
-        aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,}"
+        aim = f", which {'meets' if outcome.reaches_fps else 'MISSES'} the target of {goal.fps:,.10g}"
     verdict, *details = outcome.evidence.verdict
     lines = [
         *_labelled("Fits:", outcome.fit_text),
