@@ -17,6 +17,8 @@ class Fault(enum.Enum):
     STALLED_MVU_LOSES_INPUT = "its RTL MVAU loses an operand if its input pauses while its output is held up"
     MISWIRES_LATER_OUTPUTS = "its InsertFIFO takes an output of the hardware for its layer's first"
     MVAU_MODEL_KEEPS_SHAPE = "its Python model of an MVAU cannot read a flattened image"
+    STALLED_CROP_LOSES_WORD = "its RTL Crop loses the first word behind a gap while its output is held up"
+    REQUANT_ROUNDS_SCALE = "its RTL Requant keeps only six decimals and 17 bits of its scale"
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,20 @@ _NEWER = {
 FINN_MAIN = Target(
     "finn-main",
     frozenset(_EVERYWHERE | {"AddStreams", "StreamingEltwise", "ChannelwiseOp", "StreamingMaxPool"}),
-    frozenset(Fault),
+    frozenset(Fault) - {Fault.STALLED_CROP_LOSES_WORD, Fault.REQUANT_ROUNDS_SCALE},  # it has neither layer
 )
 FINN_DEV = Target(
-    "finn-dev", frozenset(_EVERYWHERE | _NEWER), has_floats=True, mixes_concat_types=True, upsamples_any_image=True
+    "finn-dev",
+    frozenset(_EVERYWHERE | _NEWER),
+    frozenset({Fault.REQUANT_ROUNDS_SCALE}),
+    has_floats=True,
+    mixes_concat_types=True,
+    upsamples_any_image=True,
 )
 FINN_PLUS = Target(
     "finn-plus",
     frozenset(_EVERYWHERE | _NEWER | {"Reshape"}),
+    frozenset({Fault.STALLED_CROP_LOSES_WORD, Fault.REQUANT_ROUNDS_SCALE}),
     has_floats=True,
     has_dynamic_weights=True,
     has_xilinx_fifos=False,

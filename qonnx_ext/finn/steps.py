@@ -38,6 +38,7 @@ from qonnx_ext.hardware.record import record_for
 from qonnx_ext.hardware.requantization import Replacement, approximate_tables
 from qonnx_ext.hardware.selection.obstacles import describe_obstacles
 from qonnx_ext.passes.cleanup.outputs import remove_constant_outputs
+from qonnx_ext.targets import Fault
 from qonnx_ext.transformations import cleanup_model
 
 
@@ -142,11 +143,9 @@ def step_specialize_layers(model: ModelWrapper, cfg: Any, extra: ExtraOptions) -
     result = specialized(model, cfg, user_files.folding_entries(cfg))
     user_files.report_unmatched_entries(cfg.specialize_layers_config_file, numbered(model))
     in_rtl = [node for node in result.graph.node if node.op_type.endswith("_rtl")]
-    for fault in options_of(cfg).target.faults:
+    for fault in (fault for fault in Fault if fault in options_of(cfg).target.faults):
         if names := ", ".join(node.name for node in in_rtl if record_for(node.op_type).rtl_fault is fault):
-            warn(
-                f"{names} may compute wrong sums on this FINN: {fault.value}. Prefer the style 'hls'", Topic.FAULTY_RTL
-            )
+            warn(f"{names} may compute wrongly on this FINN: {fault.value}. Prefer the style 'hls'", Topic.FAULTY_RTL)
     return result
 
 

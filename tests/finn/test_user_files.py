@@ -8,7 +8,8 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op.registry import getCustomOp
 
 from qonnx_ext.finn import replace_steps, steps
-from tests.helpers.builder import Graph
+from qonnx_ext.finn.journal import Topic, keep_journal
+from tests.helpers.builder import Graph, ints
 from tests.helpers.builds import NEEDS_FINN, SETTINGS
 from tests.helpers.paths import MODELS
 
@@ -104,3 +105,17 @@ def test_a_step_is_not_skipped_after_a_users_step_has_changed_the_folding(build,
     listed.insert([step.__name__ for step in listed].index("step_apply_folding_config"), step_fold_by_hand)
     with pytest.raises(Exception, match="SIMD=5, which must divide 12"):
         build(g.model(g.dense(g.act(g.dense(g.quant(g.input(1, 12)), 8)), 3)), steps=listed)
+
+
+@pytest.mark.parametrize("kind", ["Crop", "Requant"])
+def test_rtl_that_finn_gets_wrong_is_kept_with_a_warning(kind, build, configuration, tmp_path):
+    g = Graph()
+    image = g.quant(g.conv(g.quant(g.input(1, 2, 6, 6)), 4), 0.00371, bits=12, signed=0)
+    model = g.model(g.conv(g.op("Slice", image, ints(1), ints(3), ints(3)), 2))
+    path = tmp_path / "styles.json"
+    path.write_text(json.dumps({f"{kind}_0": {"preferred_impl_style": "rtl"}}))
+    ours = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
+    with keep_journal() as journal:
+        built = build(model, steps=ours, specialize_layers_config_file=path)()
+    (warning,) = (message.text for message in journal.messages if message.topic is Topic.FAULTY_RTL)
+    assert built.get_nodes_by_op_type(f"{kind}_rtl") and warning.startswith(f"{kind}_rtl_0 may compute wrongly")

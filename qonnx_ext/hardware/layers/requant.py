@@ -16,11 +16,13 @@ from qonnx_ext.hardware.record import Layer, record_of
 from qonnx_ext.hardware.schedule import Schedule
 from qonnx_ext.ops.multithreshold import ThresholdTable
 from qonnx_ext.ops.ranges import FLOAT_BITS, Range
+from qonnx_ext.targets import Fault
 
 
 @record_of("Requant")
 class Requant(Layer):
     output_type = "outputDataType"
+    rtl_fault = Fault.REQUANT_ROUNDS_SCALE
 
     @classmethod
     def datatypes(cls, typing: Typing, node: ir.Node) -> OutputType:

@@ -15,6 +15,7 @@ from qonnx_ext.hardware.fabric import Fabric, Resources
 from qonnx_ext.hardware.record import Folding, Layer, record_of
 from qonnx_ext.hardware.schedule import EVERY_CYCLE, Schedule, Timetable, loops, repeated
 from qonnx_ext.ops.ranges import Range
+from qonnx_ext.targets import Fault
 
 
 class Routing(Layer):
@@ -73,6 +74,7 @@ class Reshape(Routing):
 @record_of("Crop")
 class Crop(Routing):
     input_types = ("DataType",)
+    rtl_fault = Fault.STALLED_CROP_LOSES_WORD
 
     def schedule(self) -> Schedule:
         height, width = self.attributes["ImgDim"]
