@@ -103,7 +103,11 @@ class HostProgram:
         nodes = [node for node in graph if node is not hardware and not is_constant(node.outputs[0])]
         earlier = upstream(list(graph), [hardware])
         later = [node for node in nodes if node not in earlier]
-        self.kept = _read_from_outside(later, known=self.streams_out)  # what `after` needs of `before`
+        early_outputs = [
+            value for value in graph.outputs if value.producer() in earlier and value not in self.streams_out
+        ]
+        # What `after` needs of `before`.
+        self.kept = list(dict.fromkeys([*_read_from_outside(later, known=self.streams_out), *early_outputs]))
         self.before = self._steps([node for node in nodes if node in earlier], [*self.streams_in, *self.kept])
         self.after = self._steps(later, graph.outputs)
 

@@ -135,6 +135,14 @@ def test_several_streams_and_an_input_that_is_also_an_output(tmp_path):
     assert_right_host(g.model(g.op("Identity", x), *results, g.op("Add", results[1], x)), tmp_path, onnx_files=0)
 
 
+@pytest.mark.parametrize(("op_type", "onnx_files"), [("Relu", 0), ("Sin", 1)])
+def test_outputs_that_also_feed_the_hardware(op_type, onnx_files, tmp_path):
+    g = Graph()
+    early = g.op(op_type, g.input(1, 4))
+    stream = g.quant(early)
+    assert_right_host(g.model(early, g.op("Neg", stream), stream), tmp_path, onnx_files)
+
+
 def test_a_batch_that_stays_and_a_scalar(tmp_path):
     g = Graph()
     result = g.op("Neg", g.op("Reshape", g.op("Softmax", g.input(4, 3), axis=0), ints(1, 12)))
