@@ -29,6 +29,8 @@ _EMPTY_HEADERS = [
 _RESPELLINGS = [
     # skid.sv: a format without its argument
     (r'(\$error\("[^"]*)%0d([^"]*"\))', r"\1\2"),
+    # inner_shuffle.sv of Xilinx dev: a percent sign in a message
+    (r"Assertion I%SIMD", "Assertion I%%SIMD"),
     # fifo.sv: a constant unpacked struct
     (r"typedef struct (\{[^}]*\} abits_t;)", r"typedef struct packed \1"),
     # add_multi.sv: a constant function inside a generate block, and side effects in its loop conditions
