@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import qonnx_ext
@@ -75,6 +75,5 @@ def test_the_planned_layers_differ_by_nothing_but_noise_for_any_scales(model, ta
     plan = functools.partial(make_layers, options=Options(target))
     hardware = pipelines.rewrite(model, pipelines.convert, pipelines.streamline, plan)
     assert {node.op_type for node in hardware.graph.node if node.domain == HARDWARE_DOMAIN} <= target.layers
-    assume(not hardware.get_nodes_by_op_type("StreamingMaxPool"))  # only FINN can run it
     report = qonnx_ext.verify(model, hardware, samples=8)
     assert report, report

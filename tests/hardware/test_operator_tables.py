@@ -45,5 +45,5 @@ def test_every_layer_of_a_target_is_made_by_a_rule():
 def test_the_verifier_has_a_kernel_for_every_layer_that_finn_does_not_run_for_it():
     by_operation = {f"Elementwise{name}" for name in finn_layers._OPERATIONS}
     by_function = {"Pool", "ChannelwiseOp", "StreamingEltwise", "AddStreams"}
-    left_to_finn = {"ElementwiseDiv", "StreamingMaxPool"}
+    left_to_finn = {"ElementwiseDiv"}
     assert LAYERS - finn_layers._BEHAVIOURS.keys() - by_operation - by_function <= left_to_finn

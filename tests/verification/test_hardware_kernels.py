@@ -49,6 +49,11 @@ def vvau(*steps, **attributes):
     )
 
 
+def max_pool(size, kernel, result, **attributes):
+    settings = {"ImgDim": size, "PoolDim": kernel, "NumChannels": 3, "dataType": "INT4"} | attributes
+    return layer("StreamingMaxPool", (1, *size, 3), (1, *result, 3), **settings)
+
+
 def pool(function, **attributes):
     settings = {"Channels": 3, "KernelSize": [2, 2], "OutImgDims": [4, 6], "InputDataType": "INT4"}
     return layer(
@@ -89,6 +94,9 @@ LAYERS = {
     "MaxPool": pool("MaxPool"),
     "AccPool": pool("AccPool"),
     "QuantAvgPool": pool("QuantAvgPool", Size=2),
+    "StreamingMaxPool": max_pool((4, 6), (2, 2), (2, 3)),
+    "StreamingMaxPool of a signal": max_pool((7, 1), (3, 1), (2, 1)),
+    "StreamingMaxPool, rounding up": max_pool((7, 1), (3, 1), (3, 1), CeilMode=1),
     "GlobalAccPool": layer("GlobalAccPool", result=(1, 1, 1, 3), **CHANNELS),
     "DuplicateStreams": layer("DuplicateStreams", outputs=2, **CHANNELS),
     "AddStreams": layer("AddStreams", inputs=2, **CHANNELS),

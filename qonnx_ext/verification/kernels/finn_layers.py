@@ -171,6 +171,18 @@ def _pool(node: ir.Node) -> Behaviour:
     return [shape], lambda x: np.floor(accumulator.wrapped(_sum(node, x, -2)) / divisor)
 
 
+def _streaming_max_pool(node: ir.Node) -> Behaviour:
+    """Describe the max pool of FINN's main, whose windows tile the image."""
+    shape, kernel = _image_shape(node), required(node, "PoolDim")
+    bottom, right = (-size % span if attribute(node, "CeilMode") else 0 for size, span in zip(shape[1:3], kernel))
+
+    def compute(image: np.ndarray) -> np.ndarray:
+        windows = sliding_windows(node, padded(node, image, (0, 0, bottom, right), -np.inf), kernel, kernel, (1, 1))
+        return windows.reshape(*windows.shape[:3], -1, shape[-1]).max(axis=3)
+
+    return [shape], compute
+
+
 def _global_acc_pool(node: ir.Node) -> Behaviour:
     shape = _vectors(node, required(node, "NumChannels"))
     image_axes = tuple(range(1, len(shape) - 1))
@@ -299,6 +311,7 @@ _BEHAVIOURS: dict[str, Callable[[ir.Node], Behaviour]] = {
     "VVAU": _vvau,
     "Thresholding": lambda node: ([_vectors(node, required(node, "NumChannels"))], _activation(node)),
     "Requant": _requant,
+    "StreamingMaxPool": _streaming_max_pool,
     "GlobalAccPool": _global_acc_pool,
     "HWSoftmax": lambda node: ([required(node, "ifm_dim")], _softmax),
     "LayerNorm": lambda node: (
