@@ -1,5 +1,6 @@
 """The search in FINN's builds: what it writes, and what of the user's it keeps."""
 
+import itertools
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from qonnx.custom_op.registry import getCustomOp
 from qonnx_ext.finn import replace_steps, upstream
 from qonnx_ext.finn.journal import keep_journal
 from qonnx_ext.graph import build_folder
+from qonnx_ext.hardware.layers.shuffle import last_axes_in_chain
 from qonnx_ext.hardware.search import SearchReport
 from qonnx_ext.targets import Fault
 from tests.helpers.builder import Graph
@@ -85,3 +87,22 @@ def test_a_users_folding_that_can_lose_results_is_kept_with_a_warning(build, tmp
         layers = described(build(dense_layers(8, 4), folding_config_file=str(tmp_path / "folding.json"))())
     assert layers["MVAU_rtl_0"]["SIMD"] == 8
     assert any("MVAU_rtl_0 may compute wrongly" in message.text for message in journal.messages if message.is_warning)
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4, 5])
+def test_we_know_which_axes_come_last_in_the_chain_of_a_shuffle(rank, configuration):
+    finns = pytest.importorskip("finn.transformation.fpgadataflow.transpose_decomposition")
+    for perm in itertools.permutations(range(rank)):
+        order, last_axes = list(range(rank)), {rank - 1}
+        for link in finns.decompose_transpose_with_constraints(list(perm))[0]:
+            order = [order[axis] for axis in link]
+            last_axes.add(order[-1])
+        assert last_axes_in_chain(*perm) == last_axes, perm
+
+
+def test_a_fast_shuffle_gets_a_simd_that_suits_its_whole_chain(build, configuration):
+    g = Graph()
+    reversed_axes = g.op("Transpose", g.quant(g.dense(g.quant(g.input(1, 12, 2, 4)), 3)), perm=[0, 3, 2, 1])
+    steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
+    built = build(g.model(g.dense(reversed_axes, 2)), steps=steps, target_fps=10_000_000)()
+    assert [getCustomOp(node).get_nodeattr("SIMD") for node in built.get_nodes_by_op_type("Shuffle")] == [1]

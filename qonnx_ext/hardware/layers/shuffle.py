@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -31,6 +32,11 @@ class Shuffle(Routing):
     def limits(self) -> Folding:
         transposed = [self.attributes[name][-1] for name in ("transpose_in_shape", "transpose_out_shape")]
         return {"SIMD": math.gcd(super().limits()["SIMD"], *transposed)}
+
+    @property
+    def has_usual_folding(self) -> bool:
+        """Where SIMD does not divide an axis that comes last within the chain, FINN takes another SIMD, or fails."""
+        return self.simd == 1 or all(self._shape[axis] % self.simd == 0 for axis in last_axes_in_chain(*self._perm))
 
     def schedule(self) -> Schedule | None:
         return None  # it depends on that chain
@@ -121,3 +127,23 @@ class OuterShuffle(InnerShuffle):
             order = np.add.outer(order, np.arange(shape[axis]) * stride).ravel()
             free_pointer = np.add.outer(free_pointer, np.arange(shape[axis]) * enclosing_stride).ravel()
         return order, free_pointer
+
+
+@functools.cache
+def last_axes_in_chain(*perm: int) -> frozenset[int]:
+    """Return the axes that come last somewhere in the chain that FINN makes of a Shuffle.
+
+    That chain is the first of the shortest, where each link swaps the last two axes or else any two others.
+    """
+    last = len(perm) - 1
+    swaps = [(last - 1, last), *itertools.combinations(range(last), 2)]
+    orders = [tuple(range(len(perm)))]  # grows while it is walked, breadth first
+    last_axes = {orders[0]: frozenset([last])}  # on the way to each order
+    for order in itertools.takewhile(lambda _: perm not in last_axes, orders):
+        for first, second in swaps:
+            swapped = list(order)
+            swapped[first], swapped[second] = order[second], order[first]
+            if tuple(swapped) not in last_axes:
+                last_axes[tuple(swapped)] = last_axes[order] | {swapped[-1]}
+                orders.append(tuple(swapped))
+    return last_axes[perm]
