@@ -106,3 +106,19 @@ def test_a_fast_shuffle_gets_a_simd_that_suits_its_whole_chain(build, configurat
     steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
     built = build(g.model(g.dense(reversed_axes, 2)), steps=steps, target_fps=10_000_000)()
     assert [getCustomOp(node).get_nodeattr("SIMD") for node in built.get_nodes_by_op_type("Shuffle")] == [1]
+
+
+def test_sums_too_short_for_the_rtl_go_to_hls_on_a_versal(build, configuration, tmp_path):
+    g = Graph()
+    depthwise = g.op("Conv", g.quant(g.input(1, 4, 4, 4)), g.quant(g.normal(4, 1, 1, 1), narrow=1), group=4)
+    steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
+
+    def vvau(**options):
+        built = build(g.model(depthwise), steps=steps, fpga_part="xcvc1902-vsva2197-2MP-e-S", **options)()
+        return next(node.op_type for node in built.graph.node if node.op_type.startswith("VVAU"))
+
+    with keep_journal() as journal:
+        assert vvau(target_fps=None) == "VVAU_rtl"
+    assert any("VVAU_rtl_0 may compute wrongly" in message.text for message in journal.messages)
+    assert vvau(target_fps=1000) == "VVAU_hls"
+    assert vvau(target_fps=None, folding_config_file=next(tmp_path.rglob("auto_folding_config.json"))) == "VVAU_hls"

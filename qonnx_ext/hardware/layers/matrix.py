@@ -37,7 +37,7 @@ _INT32 = range_of_type("INT32")
 class _WithWeights(Layer):
     input_types = ("inputDataType", "weightDataType")
     output_type = "outputDataType"
-    takes_bipolar = is_measured = True
+    takes_bipolar = is_measured = has_choice_of_style = True
     default_multipliers: ClassVar[str]  # FINN's `resType` for the HLS style. With "auto", Vitis takes DSPs
 
     @classmethod
@@ -98,6 +98,10 @@ class _WithWeights(Layer):
         safe_simd = self.terms // cycles_a_result
         fix = f"a SIMD of at most {safe_simd}, or the style 'hls'" if safe_simd else "the style 'hls'"
         return f"FINN's RTL can lose results at this SIMD while its output is held up; give it {fix}"
+
+    def styles(self, fabric: Fabric, target: Target) -> list[str]:
+        """Keep FINN's choice, unless that is RTL and its sums are too short for any SIMD to be safe."""
+        return ["hls" if self.folded({"SIMD": 1}).hazard(fabric) else self.style]
 
     def alternatives(self, fabric: Fabric) -> list[list[Settings]]:
         is_binary = 1 in (self.inputs[0].element_bits, self.inputs[1].element_bits)
@@ -183,7 +187,6 @@ class MVAU(_WithWeights):
 
     rtl_fault = Fault.STALLED_MVU_LOSES_INPUT
     default_multipliers = "lut"
-    has_choice_of_style = True
 
     def limits(self) -> Folding:
         return {"SIMD": self.attributes["MW"], "PE": self.attributes["MH"]}
@@ -241,7 +244,7 @@ class MVAU(_WithWeights):
         """RTL is offered only within what both FINNs with a sound one accept. It multiplies in DSPs."""
         source, weights = self.inputs[:2]
         if not self.style or weights.constant is None:
-            return [self.style]
+            return super().styles(fabric, target)
         has_rtl_types = all(tensor.element_bits in range(2, 9) for tensor in (source, weights))
         is_narrow_enough = weights.is_narrow or fabric.family is not Family.SERIES_7
         has_rtl_weights = weights.datatype.startswith("INT") and is_narrow_enough
