@@ -12,7 +12,7 @@ from qonnx_ext.graph import build_folder
 from qonnx_ext.hardware.layers.shuffle import last_axes_in_chain
 from qonnx_ext.hardware.search import SearchReport
 from qonnx_ext.targets import Fault
-from tests.helpers.builder import Graph
+from tests.helpers.builder import Graph, along
 from tests.helpers.builds import NEEDS_FINN
 
 pytestmark = NEEDS_FINN
@@ -110,7 +110,7 @@ def test_a_fast_shuffle_gets_a_simd_that_suits_its_whole_chain(build, configurat
 
 def test_sums_too_short_for_the_rtl_go_to_hls_on_a_versal(build, configuration, tmp_path):
     g = Graph()
-    depthwise = g.op("Conv", g.quant(g.input(1, 4, 4, 4)), g.quant(g.normal(4, 1, 1, 1), narrow=1), group=4)
+    depthwise = g.op("Conv", g.quant(g.input(1, 4, 4, 4)), g.quant(along([-1.0, 0.5, 0.75, 1.5], 0, 4)), group=4)
     steps = replace_steps(configuration.estimate_only_dataflow_steps, samples=1)
 
     def vvau(**options):
