@@ -72,7 +72,10 @@ class Analysis(IntegerGraph):
     def visited(self, value: ir.Value, need: Need = Need.FLOATS) -> ir.Value:
         """Visit the new node that computes this value, whose readers have this need, and return the value."""
         self.needs[value] = need
+        # Its integer nodes go before it, like those of any node, since `commit` may rebuild the value in its place.
+        cursor, self.editor.cursor = self.editor.cursor, producer_of(value)
         self.visit(producer_of(value))
+        self.editor.cursor = cursor
         return value
 
     def as_tensor(self, operand: ScaledIntegers) -> ir.Value:

@@ -126,6 +126,13 @@ def test_each_scale_of_a_concat_gets_a_layer_on_its_narrow_branches(zero_point, 
     assert all(result.get_tensor_datatype(node.input[0]).bitwidth() <= 5 for node in parts)
 
 
+def test_a_branch_of_two_scales_is_split_again_and_still_summed_on_integers():
+    g = Graph()
+    x = stem(g, 4, 4)
+    a, b = (g.quant(g.conv(x, 2), scale, bits=2) for scale in (0.3, along([0.1719, 0.4441], 1, 4)))
+    integer_only(g.model(g.conv(g.act(g.conv(g.op("Concat", a, b, axis=1), 5, kernel=1, pad=0), 0.53), 2)))
+
+
 @pytest.mark.parametrize("between", ["Identity", "MaxPool", "AveragePool", "GlobalAveragePool", "Pad", "Relu"])
 @pytest.mark.parametrize("axis", [1, 3])
 def test_a_concat_of_three_scales_along_any_axis(between, axis):

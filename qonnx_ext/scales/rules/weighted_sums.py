@@ -204,10 +204,12 @@ def _by_scale(layer: WeightedSum, operand: ScaledIntegers, grouped: np.ndarray) 
 
 def _sum_of_parts(analysis: Analysis, layer: WeightedSum, parts: list[_Part], bias: np.ndarray) -> list[Form]:
     editor, node = analysis.editor, layer.node
+    # A part may be split again. It is a summand, so the order of its values is not enough.
+    part_need = Need.FLOATS if analysis.need(node) is Need.FLOATS else Need.INTEGERS
     results = []
     for part in parts:
         (result,) = editor.copy(node, [analysis.as_tensor(part.operand), _weights(analysis, layer, part.weights)])
-        form = analysis.form(analysis.visited(result, analysis.need(node)))
+        form = analysis.form(analysis.visited(result, part_need))
         if form.range is None:
             raise Refusal("its integer form would be too wide", Cause.TOO_WIDE)
         results.append(result)
