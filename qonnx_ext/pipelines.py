@@ -18,7 +18,7 @@ from qonnx_ext.hardware.requantization import replace_even_tables
 from qonnx_ext.hardware.selection.obstacles import record_reasons
 from qonnx_ext.hardware.selection.planning import Plan, carry_out, plan
 from qonnx_ext.lowering import lower_to_streams
-from qonnx_ext.lowering.bipolar import annotate_doubled_counts, encode_bipolar_streams
+from qonnx_ext.lowering.bipolar import annotate_scaled_counts, encode_bipolar_streams
 from qonnx_ext.lowering.constant_operands import move_constant_operands
 from qonnx_ext.lowering.decomposition import decompose_convolutions
 from qonnx_ext.lowering.stuck_channels import fold_stuck_channels
@@ -141,7 +141,7 @@ def lower(editor: Editor, options: Options) -> None:
     run(editor, partial(lower_to_streams, quantizes_input=options.quantizes_input))
     if run(editor, partial(encode_bipolar_streams, fuses_thresholds=not options.standalone_thresholds)):
         commit(analyse_corrections(editor))  # XNOR layers count bits, and what follows them makes up for that
-        run(editor, annotate_doubled_counts)
+        run(editor, annotate_scaled_counts)
     editor.facts |= Fact.LOWERED
 
 

@@ -96,16 +96,19 @@ def encode_bipolar_streams(editor: Editor, fuses_thresholds: bool) -> bool:
     return bool(xnor_layers)
 
 
-def annotate_doubled_counts(editor: Editor) -> None:
-    """Annotate `2 * count` as integers where `2 * count - K` stays for a reader of integers, such as a Concat."""
+def annotate_scaled_counts(editor: Editor) -> None:
+    """Annotate `factor * count` as integers where the corrected count stays for a reader of integers, such as a layer.
+
+    The factor is 2, times any multiplier that has been folded into the correction.
+    """
     for node in editor.nodes("Add"):
-        doubling = produced_by(input_of(node), "Mul")
-        if doubling is None or datatype_of(node.outputs[0]) is None:
+        scaling = produced_by(input_of(node), "Mul")
+        if scaling is None or datatype_of(node.outputs[0]) is None:
             continue
-        counting, factor = produced_by(input_of(doubling), "XnorPopcountMatMul"), constant_of(input_of(doubling, 1))
-        if counting is not None and factor is not None and (factor == 2).all():
-            terms = shape_of(input_of(counting))[-1]
-            set_datatype(input_of(node), Range.between(0, 2 * terms).datatype)
+        counting, factor = produced_by(input_of(scaling), "XnorPopcountMatMul"), constant_of(input_of(scaling, 1))
+        if counting is not None and factor is not None and (factors := Range.of_data(factor)) is not None:
+            counts = Range.between(0, shape_of(input_of(counting))[-1])
+            set_datatype(input_of(node), (counts * factors.hull()).datatype)
 
 
 def _dense_weights(node: ir.Node | None) -> np.ndarray | None:

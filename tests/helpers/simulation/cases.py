@@ -88,6 +88,12 @@ def xnor_thresholds_above_a_signed_sum(g):
     return pointwise_head(g, g.quant(x, 2.1))
 
 
+def xnor_layer_without_an_activation(g):
+    """The next layer needs one scale for all channels, so each count gets a multiplier."""
+    x = g.op("MatMul", g.bipolar(g.input(1, 12)), g.bipolar(g.normal(12, 4), np.float32([0.31, 0.7, 0.113, 0.9])))
+    return g.model(g.dense(x, 3))
+
+
 def weights_of_zero_and_one(g):
     return g.model(g.dense(g.act(with_weights(g, vector(g), g.random.integers(0, 2, (6, 8))), 0.26), 3))
 
@@ -275,6 +281,7 @@ CASES = {
     grouped_bipolar_convolution: "StreamingConcat",
     average_of_nine_signed_values: "Pool",
     all_zero_layer: "MVAU",
+    xnor_layer_without_an_activation: "ElementwiseMul",
     narrow_thresholds_behind_a_sum: "Thresholding",
     layer_of_2048_inputs: "MVAU",
     stride_above_the_height: "ConvolutionInputGenerator",
