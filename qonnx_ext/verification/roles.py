@@ -61,6 +61,8 @@ _ROLES_OF_LAYERS = {
     "GlobalAccPool": "ReduceSum",
     "UpsampleNearestNeighbour": "Expand",
     "Shuffle": "Transpose",
+    "InnerShuffle": "Transpose",
+    "OuterShuffle": "Transpose",
     "Crop": "Slice",
     "Lookup": "Gather",
 }

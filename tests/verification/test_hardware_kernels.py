@@ -108,6 +108,10 @@ LAYERS = {
     "StreamingSplit": layer("StreamingSplit", (1, 4, 6, 6), outputs=2, ChannelsPerStream=[3, 3], **PIXELS),
     "Lookup": layer("Lookup", (1, 4, 6), constants=[whole(8, 3)], datatype="UINT3", InputShape=[1, 4, 6]),
     "Shuffle": layer("Shuffle", result=(1, 3, 24), transpose_in_shape=[1, 24, 3], perm=[0, 2, 1], out_shape=[1, 3, 24]),
+    "InnerShuffle": layer("InnerShuffle", result=(1, 4, 3, 6), in_shape=IMAGE, transpose_in_shape=IMAGE),
+    "OuterShuffle": layer(
+        "OuterShuffle", result=(1, 6, 12), transpose_in_shape=IMAGE, perm=[0, 2, 1, 3], out_shape=[1, 6, 12]
+    ),
     "Reshape": layer("Reshape", result=(1, 72), out_shape=[1, 72]),
     "Upsample": layer("UpsampleNearestNeighbour", result=(1, 8, 18, 3), HI=4, WI=6, HO=8, WO=18, NumChannels=3),
     "Upsample on main": layer(
@@ -148,6 +152,12 @@ def test_a_layer_computes_what_finns_python_computes(name, without_tools):
 def test_a_stream_has_no_shape(name):
     model, (sample,) = LAYERS[name], samples(LAYERS[name], 1)
     assert_outputs(outputs(model, [x.reshape(-1) for x in sample]), outputs(model, sample), exact=True)
+
+
+def test_an_inner_shuffle_gives_the_shape_of_the_reshape_that_it_has_taken_on():
+    g = Graph()
+    standard = g.model(g.op("Reshape", g.op("Transpose", g.input(*IMAGE), perm=[0, 1, 3, 2]), ints(1, 12, 1, 6)))
+    assert verify(standard, layer("InnerShuffle", result=(1, 12, 1, 6), datatype=None, in_shape=IMAGE), samples=2)
 
 
 def test_layer_norm_equals_the_standard_operator():

@@ -289,6 +289,11 @@ def _shuffle(node: ir.Node) -> Behaviour:
     return [required(node, "transpose_in_shape")], lambda x: x.transpose(perm).reshape(shape)
 
 
+def _inner_shuffle(node: ir.Node) -> Behaviour:
+    shape = attribute(node, "transpose_in_shape") or required(node, "in_shape")  # as on Xilinx dev
+    return [shape], lambda x: x.swapaxes(-2, -1)
+
+
 def _upsample(node: ir.Node) -> Behaviour:
     if "IFMDim" in node.attributes:  # FINN's main has only square images and signals
         sizes = required(node, "IFMDim"), required(node, "OFMDim")
@@ -330,6 +335,8 @@ _BEHAVIOURS: dict[str, Callable[[ir.Node], Behaviour]] = {
     "StreamingSplit": _split,
     "Lookup": lambda node: ([required(node, "InputShape")], _lookup),
     "Shuffle": _shuffle,
+    "OuterShuffle": _shuffle,
+    "InnerShuffle": _inner_shuffle,
     "Reshape": lambda node: ([required(node, "out_shape")], lambda x: x),
     "UpsampleNearestNeighbour": _upsample,
     "Crop": _crop,
