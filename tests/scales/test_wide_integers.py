@@ -244,3 +244,19 @@ def test_a_wide_quantizer_that_changes_nothing_goes():
     g = Graph()
     x = g.op("MaxPool", g.quant(g.conv(stem(g, 4, 4), 2), 0.00713, 7, 12), kernel_shape=[2, 2])
     assert op_types(settled(g.model(g.conv(g.quant(x, 0.00713, 7, 12), 2)))).count("Quant") == 1
+
+
+def test_an_average_over_unequal_scales_with_a_bias():
+    g = Graph()
+    x = g.op("Add", g.quant(g.input(1, 2, 3, 3), np.float32([0.35976508, 0.17289764, 0.12959427])), 0.2993845)
+    pooled = g.op("AveragePool", x, kernel_shape=[2, 2])
+    settled(g.model(g.conv(g.op("Transpose", pooled, perm=[0, 1, 3, 2]), 2, kernel=1, pad=0)))
+
+
+@pytest.mark.parametrize("fill", [0.5, -0.3, 1.7])
+def test_a_sum_of_zeros_keeps_its_sign_behind_a_pad_value(fill):
+    g = Graph()
+    scales = np.float32([0.10471489, 0.5589909, 0.42135045, 0.4065872])
+    sums = g.op("MatMul", g.quant(g.input(1, 2, 3, 2), 1.3354582), g.quant(g.normal(2, 4), scales))
+    model = g.model(g.bipolar(g.op("Pad", sums, ints(0, 1, 0, 0, 0, 0, 0, 0), fill)))
+    settled(model, [[np.zeros((1, 2, 3, 2), np.float32)]], exact=True)

@@ -23,6 +23,7 @@ from qonnx_ext.ops.windows import Window, constant_padding, keeps_axes, pool_shi
 from qonnx_ext.scales.analysis import Analysis
 from qonnx_ext.scales.form import BASE, Form, Need, NoRule, ScaledIntegers, scaled
 from qonnx_ext.scales.multipliers import centered, exact_unit, on_one_scale, without_bias
+from qonnx_ext.scales.ratios import FLOAT32_NOISE
 from qonnx_ext.scales.rules.thresholds import made_rising, only_flips_signs
 
 
@@ -76,7 +77,14 @@ def _constant_padding(analysis: Analysis, node: ir.Node) -> list[Form]:
         return parameter
 
     bounds = Range(extended(shifted.range.low), extended(shifted.range.high)).with_zero()
-    return analysis.result(node, base, bounds, extended(shifted.scale), fill)
+    return analysis.result(node, base, bounds, extended(_dividing(fill, shifted.scale)), fill)
+
+
+def _dividing(fill: float, unit: np.ndarray) -> np.ndarray:
+    """Make a unit that nearly divides the pad value do so exactly. Then a 0 stays one, as a sign behind it needs."""
+    with np.errstate(all="ignore"):
+        close = fill / np.rint(fill / unit)
+        return np.where(np.abs(close / unit - 1) <= FLOAT32_NOISE, close, unit)
 
 
 def maximum(analysis: Analysis, node: ir.Node) -> list[Form]:
@@ -158,8 +166,11 @@ def quantized_average_pool(analysis: Analysis, node: ir.Node) -> list[Form]:
 def _summands(analysis: Analysis, node: ir.Node, may_vary_in_bias: bool) -> ScaledIntegers:
     """Return the input as integers with one scale in each window."""
     operand = analysis.integers(input_of(node))
-    moves_bias = not may_vary_in_bias and _varies_in_window(node, operand.bias)
-    if not moves_bias and not _varies_in_window(node, operand.scale):
+    scale_varies = _varies_in_window(node, operand.scale)
+    # A bias follows the rounding of the scales, and so varies where they did.
+    bias_varies = _varies_in_window(node, operand.bias) or (scale_varies and bool(operand.bias.any()))
+    moves_bias = bias_varies and not may_vary_in_bias
+    if not moves_bias and not scale_varies:
         return operand
     if analysis.need(node) is Need.FLOATS:
         raise NoRule("the scale or bias of its input varies within a window", Cause.MIXED_SCALES)
