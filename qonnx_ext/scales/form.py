@@ -20,7 +20,7 @@ from qonnx_ext.graph.refusal import Cause, Refusal
 from qonnx_ext.ops.arrays import shrink
 from qonnx_ext.ops.elementwise import ADD, DIV, MAX, MIN, MUL, RELU, SUB, Elementwise
 from qonnx_ext.ops.ranges import Range
-from qonnx_ext.scales.ratios import FLOAT64_NOISE
+from qonnx_ext.scales.ratios import FLOAT32_NOISE, FLOAT64_NOISE
 
 Affine = tuple[np.ndarray, np.ndarray]  # scale and bias: minimal broadcastable float64 arrays
 Interval = tuple[np.ndarray, np.ndarray]
@@ -120,6 +120,7 @@ class Expression:
         with np.errstate(all="ignore"):
             if self.operator in (ADD, SUB):
                 scale, bias = self.operator.function(a, c), self.operator.function(b, d)
+                bias = _without_residue(scale, bias, addend=d)
             elif self.operator is DIV and not c.any():
                 scale, bias = a / d, b / d
             elif self.operator is not DIV and not (a.any() and c.any()):
@@ -127,6 +128,15 @@ class Expression:
             else:
                 return None
         return (shrink(scale), shrink(bias)) if np.isfinite(scale).all() and np.isfinite(bias).all() else None
+
+
+def _without_residue(scale: np.ndarray, bias: np.ndarray, addend: np.ndarray) -> np.ndarray:
+    """Where an addend has nearly cancelled, as a zero point can, take its float32 rounding out of what is left."""
+    whole_steps = np.rint(bias / scale) * scale + 0.0
+    has_cancelled = np.abs(bias) < np.abs(addend) / 2
+    return np.where(
+        has_cancelled & (np.abs(bias - whole_steps) <= FLOAT32_NOISE / 2 * np.abs(addend)), whole_steps, bias
+    )
 
 
 BASE = Expression(Elementwise("Base", np.asarray))

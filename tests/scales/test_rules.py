@@ -6,7 +6,15 @@ import pytest
 import qonnx_ext
 from qonnx_ext import PropagateScales
 from tests.helpers.builder import Graph, along, ints
-from tests.helpers.checks import LAYERS, assert_integer_only, assert_same_function, is_integer, op_types, streamline
+from tests.helpers.checks import (
+    LAYERS,
+    assert_integer_only,
+    assert_same_function,
+    is_integer,
+    op_types,
+    run,
+    streamline,
+)
 from tests.helpers.streamlining import stem
 
 
@@ -236,3 +244,11 @@ def test_tensor_quantization_gives_a_qdq_pair_a_positive_scale():
     output = g.qdq(g.input(1, 4), 0.5, np.uint8(3))
     found = qonnx_ext.tensor_quantization(g.model(output))[output]
     assert (found.scale, found.range) == (0.5, (-3, 252))
+
+
+def test_a_zero_point_that_cancels_leaves_no_residue():
+    """The thresholds count from the top, since the scale before them is negative."""
+    g = Graph()
+    x = g.qdq(g.op("Neg", g.quant(g.input(1, 8), 0.1865, signed=0)), 0.36880001, np.uint8(7))
+    result = streamline(g.model(x))
+    assert run(result, [np.zeros((1, 8), np.float32)])[0].tolist() == [[0] * 8]
