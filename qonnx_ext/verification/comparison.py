@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from qonnx_ext.verification.datatype_checks import annotated_type
 from qonnx_ext.verification.noise import Noise
 from qonnx_ext.verification.pairing import PairFinder, Pairing
 from qonnx_ext.verification.program import Program, Sample, Trace
@@ -160,6 +161,10 @@ class Comparison:
             is_own_flip = _is_between(wanted, tensor.levels(low, differing), tensor.levels(high, differing))
             _note_flips(self.wide_after, run.after_noise, tensor, differing[is_own_flip & ~is_flip])
             is_flip |= is_own_flip
+        # Thresholds that stand for two quantizers may saturate before the one that they are paired with.
+        if pairing.disagreement and (datatype := annotated_type(tensor.value)):
+            levels_as_data = tensor.with_levels(data, differing, wanted).flat[differing]
+            is_flip &= (datatype.low <= levels_as_data) & (levels_as_data <= datatype.high)
         run.noise_flips += int(is_flip.sum())
         run.after.stored[tensor.value] = tensor.with_levels(data, differing[is_flip], wanted[is_flip])
 

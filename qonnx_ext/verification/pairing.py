@@ -98,7 +98,9 @@ class PairFinder:
         if holds_levels and target.has_one_shape:
             pairing = self._pairing(target, nearest_partners, before)
         if pairing and not is_quantized:
-            self.refuted = [key for key, fit in loose.items() if pairing.disagreement < fit.disagreement / 4]
+            # With the same partner, the fit is better only because the flips have been undone meanwhile.
+            rivals = {key: fit for key, fit in loose.items() if fit.partner.value is not pairing.partner.value}
+            self.refuted = [key for key, fit in rivals.items() if pairing.disagreement < fit.disagreement / 4]
         if pairing is None or not (is_quantized or lacks_partner or self.refuted):
             if is_quantized or lacks_partner:
                 self._unpaired.update(program.writes[node])

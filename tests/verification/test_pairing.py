@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from qonnx_ext import cleanup_model, verify
+from qonnx_ext.graph.values import HARDWARE_DOMAIN
 from qonnx_ext.verification.comparison import Comparison
 from qonnx_ext.verification.program import Program
 from tests.helpers.builder import QONNX, Graph, along, ints
@@ -160,3 +161,28 @@ def test_each_step_of_a_long_recurrence_is_paired(layers):
         comparison.finish([comparison.start([sample]) for sample in samples])
     assert comparison.pairings.keys() == comparison.after.quantized
     assert all(pairing.disagreement < 0.05 for pairing in comparison.pairings.values())
+
+
+def test_a_fork_behind_many_flips_does_not_take_their_pairing_away():
+    def with_two_readers(g, x):
+        return g.model(*(g.op("Mul", branch, 0.6) for branch in g.op("Split", x, axis=1, outputs=2)))
+
+    g = Graph()
+    x = g.op("Mul", g.op("Mul", g.input(1, CHANNELS, 8, 8, datatype="INT6"), 0.1), 3)
+    before = with_two_readers(g, g.op("Div", g.quant(x, 0.6, bits=6), 0.6))
+    g = Graph()
+    levels = rounded(g, g.input(1, CHANNELS, 8, 8, datatype="INT6"))
+    fork = {"domain": HARDWARE_DOMAIN, "NumChannels": 8, "numInputVectors": [1, CHANNELS, 8], "outputs": 2}
+    copies = g.op("DuplicateStreams", levels, shape=g.shape(levels), **fork)
+    after = g.model(
+        *(g.op("Mul", g.op("Split", copy, axis=1, outputs=2)[half], 0.6) for half, copy in enumerate(copies))
+    )
+    report = verify(before, after, samples=64)
+    assert report and report.noise_flips, report
+
+
+def test_a_flip_does_not_lift_merged_thresholds_past_their_datatype():
+    g = Graph()
+    picked = g.op("Gather", g.quant(g.input(1, 4, 4, 4), 0.54985803, signed=0), ints(3, 0), axis=2)
+    model = g.model(g.dense(g.quant(picked, 0.5147), 4))
+    assert (report := verify(model, streamline(model))), report
