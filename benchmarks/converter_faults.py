@@ -12,7 +12,7 @@ import numpy as np
 
 from qonnx_ext.ops import quantizers
 from qonnx_ext.ops.windows import Window
-from qonnx_ext.scales import search
+from qonnx_ext.scales import crossings
 
 
 def rounding_down() -> AbstractContextManager[Any]:
@@ -41,8 +41,8 @@ def zero_point_off_by_one() -> AbstractContextManager[Any]:
 
 def thresholds_exclusive() -> AbstractContextManager[Any]:
     """Each threshold is one integer, or one float, too high: as if the hardware compared by > and not by >=."""
-    right = search._bisect
-    return mock.patch.object(search, "_bisect", lambda *arguments: right(*arguments) + 1)
+    right = crossings._bisect
+    return mock.patch.object(crossings, "_bisect", lambda *arguments: right(*arguments) + 1)
 
 
 def pool_window_shifted() -> AbstractContextManager[Any]:
