@@ -102,7 +102,7 @@ def _usual_level(operand: ScaledIntegers) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class WeightedSum:
+class SumPlan:
     """A plan for a sum of terms, which is about `unit * sum(multiplier * base) + bias`."""
 
     terms: Sequence[ScaledIntegers]
@@ -128,16 +128,16 @@ class WeightedSum:
         return replace(total, scale=shrink(self.unit), bias=self.bias)
 
 
-def exact_sum(a: ScaledIntegers, b: ScaledIntegers) -> WeightedSum | None:
+def exact_sum(a: ScaledIntegers, b: ScaledIntegers) -> SumPlan | None:
     """Plan the sum if the scales are small whole multiples of one unit, and otherwise return None."""
     if a.scale.ndim == b.scale.ndim == 0 and a.scale == b.scale:
-        return WeightedSum((a, b), (np.ones(()), np.ones(())), a.scale)
+        return SumPlan((a, b), (np.ones(()), np.ones(())), a.scale)
     finer, ratio = _finer_and_ratio(a, b)
     parts = denominators(ratio, FLOAT64_NOISE * ratio)
     return _in_unit((a, b), finer / parts) if parts.max() <= _MAX_EXACT_PARTS else None
 
 
-def close_sum(*terms: ScaledIntegers) -> WeightedSum:
+def close_sum(*terms: ScaledIntegers) -> SumPlan:
     """Plan the sum with multipliers whose ratios are those of the scales, as far as float32 can tell.
 
     Two terms may have a scale per channel. More must have one scale each.
@@ -158,10 +158,10 @@ def _finer_and_ratio(a: ScaledIntegers, b: ScaledIntegers) -> tuple[np.ndarray, 
     return smaller, np.asarray(larger / smaller)
 
 
-def _in_unit(terms: Sequence[ScaledIntegers], size: np.ndarray) -> WeightedSum:
+def _in_unit(terms: Sequence[ScaledIntegers], size: np.ndarray) -> SumPlan:
     unit = np.where(terms[0].scale < 0, -size, size)  # so that the first term needs no sign
     multipliers = [shrink(nearest_multiple(term.scale, unit)) for term in terms]
-    return WeightedSum([term.with_scale(m * unit) for term, m in zip(terms, multipliers)], multipliers, unit)
+    return SumPlan([term.with_scale(m * unit) for term, m in zip(terms, multipliers)], multipliers, unit)
 
 
 class _Ordering(NamedTuple):
@@ -174,7 +174,7 @@ class _Ordering(NamedTuple):
     inverse: float  # of p, modulo q
 
 
-def ordered_sum(a: ScaledIntegers, b: ScaledIntegers) -> tuple[WeightedSum, Expression]:
+def ordered_sum(a: ScaledIntegers, b: ScaledIntegers) -> tuple[SumPlan, Expression]:
     """Plan `p*a + q*b` with the order of the true sum, and return the true sum as a rising function of it.
 
     The order is all that a quantizer needs to know. With `q` above the span of `a` and coprime to `p`, the
@@ -190,7 +190,7 @@ def ordered_sum(a: ScaledIntegers, b: ScaledIntegers) -> tuple[WeightedSum, Expr
     channels = np.stack(np.broadcast_arrays(a.scale, b.scale, spans), axis=-1)
     table = np.array([_ordering(*channel) for channel in channels.reshape(-1, 3).tolist()], np.float64)
     p, q, unit, excess, inverse = (shrink(column.reshape(channels.shape[:-1])) for column in table.T)
-    plan = WeightedSum((a, b), (p, q), unit)
+    plan = SumPlan((a, b), (p, q), unit)
     modulus = np.asarray(np.maximum(np.abs(q), 1))
     return plan, Expression(_TRUE_SUM, BASE, unit, plan.bias, excess, modulus, inverse, reached.low)
 
