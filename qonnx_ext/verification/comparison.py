@@ -163,14 +163,13 @@ class Comparison:
             is_flip |= is_own_flip
         # Thresholds that stand for two quantizers may saturate before the one that they are paired with.
         if pairing.disagreement and (datatype := annotated_type(tensor.value)):
-            levels_as_data = tensor.with_levels(data, differing, wanted).flat[differing]
-            is_flip &= (datatype.low <= levels_as_data) & (levels_as_data <= datatype.high)
+            wanted_values = tensor.values_of(wanted, differing, data)
+            is_flip &= (datatype.low <= wanted_values) & (wanted_values <= datatype.high)
         run.noise_flips += int(is_flip.sum())
         run.after.stored[tensor.value] = tensor.with_levels(data, differing[is_flip], wanted[is_flip])
 
         if (wrong := differing[~is_flip]).size:
-            right_data = tensor.with_levels(data, wrong, wanted[~is_flip])
-            errors = data.flat[wrong].astype(np.float64) - right_data.flat[wrong]
+            errors = data.flat[wrong].astype(np.float64) - tensor.values_of(wanted[~is_flip], wrong, data)
             run.wrong_levels[tensor.value] = Difference.of(errors, data.size)
 
     def _compare_output(self, run: Run, reference: ir.Value, output: ir.Value) -> None:

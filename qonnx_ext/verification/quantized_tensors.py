@@ -78,11 +78,15 @@ class QuantizedTensor:
             unit, origin, fraction = (picked(x, data.shape, positions) for x in (unit, origin, fraction))
         return (np.rint((chosen - origin) / unit + fraction) - fraction).reshape(-1)
 
+    def values_of(self, levels: np.ndarray, positions: np.ndarray, data: np.ndarray) -> np.ndarray:
+        """Turn levels into the values that they would be at these flat positions of the tensor's data."""
+        unit, origin = (picked(x, data.shape, positions) for x in (self.unit, self.origin))
+        return (levels * unit + origin).astype(data.dtype)
+
     def with_levels(self, data: np.ndarray, positions: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """Copy the tensor's data, with other levels at these flat positions."""
         changed = np.array(data, order="C")
-        unit, origin = (picked(x, data.shape, positions) for x in (self.unit, self.origin))
-        changed.flat[positions] = levels * unit + origin
+        changed.flat[positions] = self.values_of(levels, positions, data)
         return changed
 
 
