@@ -60,7 +60,7 @@ def _hlslib() -> Path:
     if (given := os.environ.get("FINN_HLSLIB")) is not None:
         return _holding("bnn-library.h", "FINN_HLSLIB", given) if given else STAND_IN
     upstream.builder_module("build_dataflow_config")  # which says how to get FINN, if there is none
-    if importlib.util.find_spec("finn.util.settings") is not None:
+    if upstream.is_finn_plus():
         fetched = importlib.import_module("finn.util.settings").get_settings().finn_deps / "finn-hlslib"
     else:
         fetched = finn_folder("deps") / "finn-hlslib"
