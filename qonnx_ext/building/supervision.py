@@ -31,6 +31,7 @@ from qonnx_ext.finn.step_lists import ESTIMATE_STEP, step_names, wrap_steps
 from qonnx_ext.finn.toolchain import needs_vivado
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import load_model, save_model, write_atomically
+from qonnx_ext.graph.values import PARTITION_NODE
 from qonnx_ext.report.evidence import Evidence
 from qonnx_ext.report.forecast import forecast_of_built, outline
 from qonnx_ext.report.outcome import Goal, Outcome, read_hardware
@@ -205,7 +206,7 @@ class Build:
         if _PARTITION_STEP in done[1:]:
             self._judge_placement(model_before(_PARTITION_STEP))
             parent = load_model(self.folder.path / build_folder.PARENT_MODEL)
-            for node in parent.get_nodes_by_op_type("StreamingDataflowPartition"):
+            for node in parent.get_nodes_by_op_type(PARTITION_NODE):
                 recorded = next(attribute for attribute in node.attribute if attribute.name == "model")
                 recorded.s = bytes(self.folder.path / build_folder.PARTITIONS / Path(recorded.s.decode()).name)
             save_model(parent, self.folder.path / build_folder.PARENT_MODEL)

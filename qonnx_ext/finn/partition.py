@@ -20,7 +20,7 @@ from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import save_model
 from qonnx_ext.graph.names import NamePool
 from qonnx_ext.graph.regions import cut_out
-from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN, ORIGIN_KEY, origin_of
+from qonnx_ext.graph.values import HARDWARE_BACKEND, HARDWARE_DOMAIN, ORIGIN_KEY, PARTITION_NODE, origin_of
 from qonnx_ext.graph.wrapper import LinearModelWrapper
 from qonnx_ext.hardware.nodes import without_style
 from qonnx_ext.hardware.record import UnknownLayer, record_for
@@ -52,7 +52,7 @@ def write_partition(model: ModelWrapper, folder: Path, saves_parent: bool) -> Mo
     path.parent.mkdir(parents=True, exist_ok=True)
     save_model(numbered(partition), path)
     node = parent.graph.node[-1]
-    node.op_type, node.domain, node.name = "StreamingDataflowPartition", HARDWARE_DOMAIN, "GenericPartition_0"
+    node.op_type, node.domain, node.name = PARTITION_NODE, HARDWARE_DOMAIN, "GenericPartition_0"
     settings = {"model": str(path), "partition_id": 0, "slr": -1, "mem_port": ""}
     node.attribute.extend(helper.make_attribute(name, setting) for name, setting in settings.items())
     if saves_parent:

@@ -19,6 +19,7 @@ CHANNELS_LAST_DOMAIN = "qonnx.custom_op.channels_last"
 HARDWARE_BACKEND = "fpgadataflow"
 HARDWARE_DOMAIN = f"finn.custom_op.{HARDWARE_BACKEND}"
 DATATYPE_KEY, LAYOUT_KEY, SPARSITY_KEY = "finn_datatype", "tensor_layout", "tensor_sparsity"
+PARTITION_NODE = "StreamingDataflowPartition"  # the operator that stands for the hardware in a parent model
 ORIGIN_KEY = "qonnx_ext.origin"  # in a node's metadata
 ANNOTATIONS_KEY = "qonnx_ext.annotations"  # in a value's `meta`
 

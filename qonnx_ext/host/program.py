@@ -14,7 +14,7 @@ from qonnx.custom_op.registry import getCustomOp
 from qonnx_ext.errors import ModelError
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.refusal import Refusal
-from qonnx_ext.graph.values import Shape, describe, inputs_of, is_constant, values_read
+from qonnx_ext.graph.values import PARTITION_NODE, Shape, describe, inputs_of, is_constant, values_read
 from qonnx_ext.hardware.selection.placement import downstream, upstream
 from qonnx_ext.host.lines import Names, NumpyLine
 from qonnx_ext.host.recipes import lines_of, source_of
@@ -89,7 +89,7 @@ class HostProgram:
         self.graph = graph = open_model(parent).graph
         self.users_names = {value: value.name or "" for value in (*graph.inputs, *graph.outputs)}
         self.users_names.update([*zip(graph.inputs, input_names), *zip(graph.outputs, output_names)])
-        hardware = next(node for node in graph if node.op_type == "StreamingDataflowPartition")
+        hardware = next(node for node in graph if node.op_type == PARTITION_NODE)
         self.ports = dict(zip(ports, (*inputs_of(hardware), *hardware.outputs), strict=True))
         by_index = sorted(self.ports.items(), key=lambda item: item[0].index)
         self.streams_in = [value for port, value in by_index if port.is_input]  # in the driver's order

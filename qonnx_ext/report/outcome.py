@@ -13,6 +13,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.exchange import open_model
 from qonnx_ext.graph.files import load_model
+from qonnx_ext.graph.values import PARTITION_NODE
 from qonnx_ext.hardware.boards import Fpga
 from qonnx_ext.hardware.design import Design
 from qonnx_ext.hardware.resources import Fit, usage_of
@@ -71,7 +72,7 @@ def read_hardware(folder: Path, final: ModelWrapper, found: Forecast, goal: Goal
     """Read a build. `final` is the folded partition on which FINN has reported."""
     partition = load_model(folder / build_folder.PARTITION)
     parent = load_model(folder / build_folder.PARENT_MODEL)
-    partition_node = next(node for node in open_model(parent).graph if node.op_type == "StreamingDataflowPartition")
+    partition_node = next(node for node in open_model(parent).graph if node.op_type == PARTITION_NODE)
     program = HostProgram(parent, read_ports(final, partition), found.inputs, found.outputs)
     design = Design.of(open_model(final).graph)
     usage = usage_of(design, goal.fpga, goal.target)

@@ -12,10 +12,10 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx_ext.errors import ModelError
 from qonnx_ext.finn.placeholders import put_placeholders
 from qonnx_ext.graph.files import PathLike
-from qonnx_ext.graph.values import inputs_of, shape_of
+from qonnx_ext.graph.values import PARTITION_NODE, inputs_of, shape_of
 from qonnx_ext.simulation.generation import generate_code
 from qonnx_ext.simulation.result import SimulationReport
-from qonnx_ext.simulation.saved_build import PARTITION_NODE, SavedBuild
+from qonnx_ext.simulation.saved_build import SavedBuild
 from qonnx_ext.simulation.simulator import Simulation, simulate_layers
 from qonnx_ext.simulation.tools import GET_VERILATOR, STAND_IN, CannotSimulate, Tools, find_tools
 from qonnx_ext.verification.equivalence import Settings, compare

@@ -16,11 +16,10 @@ from qonnx_ext.finn.step_lists import ESTIMATE_STEP
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.graph.regions import splice
-from qonnx_ext.graph.values import ORIGIN_KEY
+from qonnx_ext.graph.values import ORIGIN_KEY, PARTITION_NODE
 from qonnx_ext.simulation.generation import plain_layers
 from qonnx_ext.verification.builds import load_step
 
-PARTITION_NODE = "StreamingDataflowPartition"
 _FOLDED_AFTER = (ESTIMATE_STEP, "step_hw_codegen", "step_minimize_bit_width")  # the first that was saved counts
 _FIRST_STEPS = ("step_qonnx_to_finn", "step_tidy_up", "step_streamline")
 _USUAL_PART, _USUAL_CLOCK_NS = "xczu3eg-sbva484-1-e", 10.0

@@ -12,6 +12,7 @@ from qonnx_ext.errors import ModelError
 from qonnx_ext.graph import build_folder
 from qonnx_ext.graph.files import load_model
 from qonnx_ext.graph.regions import splice
+from qonnx_ext.graph.values import PARTITION_NODE
 from qonnx_ext.verification.verdict import Report
 
 _PARTITIONING = "step_create_dataflow_partition"
@@ -50,7 +51,7 @@ def load_step(folder: Path, step: str = _PARTITIONING) -> ModelWrapper:
     name = build_folder.PARENT_MODEL if step == _PARTITIONING else build_folder.model_after(step)
     model = load_model(_path(folder, name))
     for index, node in reversed(list(enumerate(model.graph.node))):
-        if node.op_type == "StreamingDataflowPartition":
+        if node.op_type == PARTITION_NODE:
             # FINN records an absolute path, which leads astray once the folder is moved or copied.
             recorded = next((found.s.decode() for found in node.attribute if found.name == "model"), "")
             partition = load_model(_path(folder, build_folder.PARTITIONS) / Path(recorded).name)
